@@ -1,0 +1,3 @@
+from hoi_jax.cli import main
+
+main()

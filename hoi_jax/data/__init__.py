@@ -1,0 +1,1 @@
+"""The in-memory Dataset, its readers, and the batches made from it."""

@@ -1,0 +1,94 @@
+"""Running a function of one photo over a stream of photos, in batches, on this host's devices."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from hoi_jax.devices import AXIS, make_mesh, shard
+from hoi_jax.structures import Weights
+
+Item, Tag = TypeVar("Item"), TypeVar("Tag")
+THREADS = min(os.cpu_count() or 1, 16)
+PATIENCE = 8
+"""How many batches may pass before a rare canvas's photos are run without a full batch."""
+
+
+def in_threads(function: Callable[[Item], Tag], items: Iterable[Item]) -> Iterator[Tag]:
+    """`map` in threads, reading only a little ahead."""
+    with ThreadPoolExecutor(THREADS) as threads:
+        pending: deque[Future[Tag]] = deque()
+        for item in items:
+            pending.append(threads.submit(function, item))
+            if len(pending) > 2 * THREADS:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def stack(trees: list[Item]) -> Item:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+def map_over_photos(function: Callable[[Weights, Any], Any], mesh: Mesh) -> Callable[[Weights, Any], Any]:
+    batched = jax.vmap(function, (None, 0))
+    return jax.jit(jax.shard_map(batched, mesh=mesh, in_specs=(P(), P(AXIS)), out_specs=P(AXIS), check_vma=False))
+
+
+class Batcher:
+    """Photos with the same shapes are batched together, and the results come back in the order given."""
+
+    def __init__(self, function: Callable[[Weights, Any], Any], per_device: int | None = None) -> None:
+        self.mesh = make_mesh(jax.local_devices())
+        self.mapped = map_over_photos(function, self.mesh)
+        # A CPU is no faster in batches.
+        self.size = self.mesh.size * (per_device or (1 if jax.default_backend() == "cpu" else 16))
+
+    def put(self, weights: Weights) -> Weights:
+        return jax.device_put(weights, jax.NamedSharding(self.mesh, P()))
+
+    def __call__(self, weights: Weights, items: Iterable[tuple[Tag, Any]]) -> Iterator[tuple[Tag, Any]]:
+        """For each `(tag, input)`, give `(tag, output)`. An input of None passes through."""
+        line: deque[_Slot] = deque()
+        waiting: dict[Any, list[_Slot]] = {}
+
+        def launch(shapes: Any) -> None:
+            slots = waiting.pop(shapes)
+            inputs = [slot.input for slot in slots]
+            size = self.mesh.size if len(inputs) <= self.mesh.size else self.size
+            outputs = self.mapped(weights, shard(stack(inputs + inputs[:1] * (size - len(inputs))), self.mesh))
+            jax.copy_to_host_async(outputs)
+            for row, slot in enumerate(slots):
+                slot.input, slot.batch, slot.row = None, outputs, row
+
+        def finish() -> tuple[Tag, Any]:
+            slot = line.popleft()
+            if slot.input is not None:
+                launch(slot.shapes)
+            return slot.tag, jax.tree.map(lambda x: np.asarray(x)[slot.row], slot.batch)
+
+        for tag, given in items:
+            line.append(slot := _Slot(tag, given))
+            if given is not None:
+                waiting.setdefault(slot.shapes, []).append(slot)
+                if len(waiting[slot.shapes]) == self.size:
+                    launch(slot.shapes)
+            # Staying two batches behind keeps the device busy while the host reads the results.
+            while len(line) > self.size * (2 if line[0].input is None else PATIENCE):
+                yield finish()
+        for shapes in list(waiting):
+            launch(shapes)
+        while line:
+            yield finish()
+
+
+class _Slot:
+    def __init__(self, tag: Any, given: Any) -> None:
+        self.tag, self.input, self.batch, self.row = tag, given, None, 0
+        self.shapes = tuple(np.shape(leaf) for leaf in jax.tree.leaves(given))

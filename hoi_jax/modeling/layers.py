@@ -1,0 +1,92 @@
+"""Layers that compute in their input's type, so one cast of the photo sets the whole network's.
+
+A parameter whose name starts with `fixed_` is never trained.
+"""
+
+from typing import Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+Norm = Literal["frozen", "group"]
+Maps = Float[Array, "*boxes rows columns channels"]
+
+HE_UNIFORM = nn.initializers.he_uniform()
+LECUN_UNIFORM = nn.initializers.lecun_uniform()
+
+
+def matmul(x: Float[Array, "... inputs"], kernel: Float[Array, "inputs outputs"]) -> Float[Array, "... outputs"]:
+    return x @ kernel.astype(x.dtype)
+
+
+def convolve(x: Maps, kernel: Float[Array, "size size inputs outputs"], stride: int = 1) -> Maps:
+    """A convolution with PyTorch's symmetric padding."""
+    if len(kernel) == 1:  # As a matrix product its gradient is several times faster on the CPU.
+        return matmul(x[..., ::stride, ::stride, :], kernel[0, 0])
+    padding = [(len(kernel) // 2,) * 2] * 2
+    batch = x.reshape(-1, *x.shape[-3:])
+    y = jax.lax.conv_general_dilated(
+        batch, kernel.astype(x.dtype), (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+    return y.reshape(*x.shape[:-3], *y.shape[1:])
+
+
+class Dense(nn.Module):
+    features: int
+    kernel_init: nn.initializers.Initializer = LECUN_UNIFORM
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... features"]:
+        kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
+        return matmul(x, kernel) + self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
+
+
+class Output(nn.Module):
+    """A last layer. It starts near `bias` and gives float32, as scores and offsets need."""
+
+    features: int
+    std: float = 0.01
+    bias: float = 0.0
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... features"]:
+        kernel = self.param("kernel", nn.initializers.normal(self.std), (x.shape[-1], self.features))
+        bias = self.param("bias", nn.initializers.constant(self.bias), (self.features,))
+        return jnp.matmul(x, kernel.astype(x.dtype), preferred_element_type=jnp.float32) + bias
+
+
+class Conv(nn.Module):
+    """A convolution and its norm. Frozen batch norm is a scale and a bias, folded into the kernel."""
+
+    features: int
+    size: int
+    stride: int = 1
+    norm: Norm | None = None
+    initial_scale: float = 1.0
+
+    @nn.compact
+    def __call__(self, x: Maps) -> Maps:
+        init = HE_UNIFORM if self.norm else LECUN_UNIFORM
+        kernel = self.param("kernel", init, (self.size, self.size, x.shape[-1], self.features))
+        prefix = "fixed_" if self.norm == "frozen" else ""
+        bias = self.param(f"{prefix}bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
+        if self.norm is None:
+            return convolve(x, kernel, self.stride) + bias
+        scale = self.param(f"{prefix}scale", nn.initializers.constant(self.initial_scale), (self.features,))
+        if self.norm == "frozen":
+            return convolve(x, kernel * scale, self.stride) + bias
+        return (_group_norm(convolve(x, kernel, self.stride)) * scale).astype(x.dtype) + bias
+
+
+def _group_norm(x: Maps) -> Maps:
+    groups = max(n for n in range(1, 33) if x.shape[-1] % n == 0 and n <= max(1, x.shape[-1] // 8))
+    x = x.astype(jnp.float32)
+
+    def group_mean(values: Maps) -> Array:
+        by_group = values.mean((-3, -2), keepdims=True).reshape(*x.shape[:-3], 1, 1, groups, -1).mean(-1)
+        return jnp.repeat(by_group, x.shape[-1] // groups, -1)
+
+    centred = x - group_mean(x)
+    return centred * jax.lax.rsqrt(group_mean(centred**2) + 1e-5)

@@ -1,0 +1,1 @@
+"""Plain functions of one photo's boxes and feature maps."""

@@ -1,0 +1,1 @@
+"""The bench for density heads: their contract, and comparisons over seeds."""

@@ -1,0 +1,1 @@
+"""The objective, the sharded step and the loop around them."""

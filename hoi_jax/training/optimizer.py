@@ -1,0 +1,42 @@
+"""The learning-rate schedule, the optimiser, and which weights it may change."""
+
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, ArrayLike
+
+from hoi_jax.config import TrainConfig
+from hoi_jax.errors import UserError, choices
+from hoi_jax.structures import Weights
+
+
+def learning_rate(config: TrainConfig, step: ArrayLike) -> Array:
+    """A linear warm-up, then a tenfold drop at each fraction of `decay`, or half a cosine."""
+    warmth = jnp.minimum((step + 1) / (config.warmup_steps + 1), 1)
+    if config.decay == "cosine":
+        decay = (1 + jnp.cos(jnp.pi * step / max(config.steps, 1))) / 2
+    else:
+        decay = 0.1 ** (step >= jnp.asarray([round(share * config.steps) for share in config.decay])).sum()
+    return config.learning_rate * warmth * decay
+
+
+def make_optimizer(config: TrainConfig) -> optax.GradientTransformation:
+    # Biases and norms are not decayed.
+    decay = optax.add_decayed_weights(config.weight_decay, lambda weights: {k: w.ndim > 1 for k, w in weights.items()})
+    if config.optimizer == "sgd":
+        steps = [decay, optax.trace(config.momentum)]
+    else:
+        steps = [optax.scale_by_adam(config.momentum, 0.99), decay]
+    clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
+    return optax.chain(clip, *steps, optax.scale_by_learning_rate(lambda step: learning_rate(config, step)))
+
+
+def split_frozen(weights: Weights, config: TrainConfig) -> tuple[Weights, Weights]:
+    """The weights to train and those to leave."""
+    parts = {path.rsplit("/", depth)[0] for path in weights for depth in range(1, path.count("/") + 1)}
+    for part in config.freeze:
+        if part not in parts:
+            coarse = [known for known in parts if known.count("/") <= part.count("/")]
+            raise UserError(f"train.freeze: the model has no part {part!r}; {choices(part, coarse)}")
+    prefixes = tuple(f"{part}/" for part in (*config.freeze, "frozen_copy"))
+    frozen = {path: value for path, value in weights.items() if path.startswith(prefixes) or "/fixed_" in path}
+    return {path: value for path, value in weights.items() if path not in frozen}, frozen
