@@ -11,6 +11,7 @@ train:
   warmup_steps: 50
   decay: cosine
   weight_decay: 0.05
+  flip: false
   freeze: [detector]
   sampling: {candidates: 24, persons: 4, objects: 4}
 inference:

@@ -54,7 +54,7 @@ class DetectorConfig(Section, frozen=True):
 
 class HeadConfig(Section, frozen=True):
     name: str
-    options: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
+    options: dict[str, Any] = {}
 
 
 class ModelConfig(Section, frozen=True):

@@ -30,7 +30,8 @@ def shipped_configs() -> list[str]:
 def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
     """Read a config file or a shipped config, with those that it builds on, and apply the overrides."""
     config = Config()
-    for source, settings in _layers(str(name), Path(), ()):
+    # `a+b` is a with b's settings over it. A base that they share is applied once, first.
+    for source, settings in dict(_layers(str(name), Path(), ())).items():
         config = _apply(config, settings, source)
     return override(config, overrides)
 
@@ -54,6 +55,10 @@ def settings_of(config: Config) -> Settings:
 
 def _layers(name: str, beside: Path, children: tuple[Path, ...]) -> Iterator[tuple[Path, Settings]]:
     candidates = [path.resolve() for path in (beside / name, SHIPPED / f"{name}.yaml") if path.is_file()]
+    if not candidates and "+" in name:
+        for part in name.split("+"):
+            yield from _layers(part, beside, children)
+        return
     if not candidates:
         raise UserError(f"{name}: no such config file or shipped config; {choices(name, shipped_configs())}")
     path = candidates[0]
@@ -78,7 +83,9 @@ class _Loader(yaml.SafeLoader):
         seen = set()
         for key, _ in node.value:
             if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+                raise yaml.MarkedYAMLError(
+                    problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
+                )
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 

@@ -1,4 +1,4 @@
-"""Mistakes that the user can put right."""
+"""The ways in which a command ends early, and help with wording them."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class UserError(Exception):
     """Its message names the file or key and the cause. The command line prints it without a traceback."""
+
+
+class Stopped(Exception):
+    """Training was asked to stop, and has saved."""
 
 
 def choices(wrong: str, known: Iterable[str]) -> str:

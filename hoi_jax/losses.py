@@ -18,7 +18,9 @@ def smooth_l1(error: Float[Array, "... 4"], beta: float = 1.0) -> Float[Array, "
     return optax.huber_loss(error, delta=beta).sum(-1) / beta
 
 
-def objectness_loss(logits: Float[Array, " n"], positive: Bool[Array, " n"], valid: Bool[Array, " n"]) -> Scalar:
+def objectness_loss(
+    logits: Float[Array, " n"], positive: Bool[Array, " n"], valid: Bool[Array, " n"]
+) -> Scalar:
     """The mean binary cross-entropy of the sampled anchors."""
     return _total(_binary_cross_entropy(logits, positive, valid), valid, per=valid)
 
@@ -32,7 +34,10 @@ def classification_loss(
 
 
 def box_loss(
-    offsets: Float[Array, "n 4"], targets: Float[Array, "n 4"], positive: Bool[Array, " n"], valid: Bool[Array, " n"]
+    offsets: Float[Array, "n 4"],
+    targets: Float[Array, "n 4"],
+    positive: Bool[Array, " n"],
+    valid: Bool[Array, " n"],
 ) -> Scalar:
     """Smooth L1 summed over the positives and divided by the number sampled, for anchors and boxes alike."""
     error = jnp.where(positive[:, None], offsets - targets, 0)

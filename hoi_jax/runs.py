@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -102,18 +103,26 @@ def open_run(path: AnyPath | None, overrides: Sequence[str] = (), trust_code: bo
     folder = epath.Path(path or BUNDLED).expanduser()
     if not is_run(folder):
         if not folder.is_file():
-            raise UserError(f"{folder}: not a run folder; it {'has no ' + RECORD if folder.exists() else 'does not exist'}")
+            raise UserError(
+                f"{folder}: not a run folder; it {'has no ' + RECORD if folder.exists() else 'does not exist'}"
+            )
         return _open_detector(str(folder), overrides)
     for text in overrides:
         if "=" in text and not text.startswith(_FREE_AFTER_TRAINING):
-            raise UserError(f"{text}: only these can change after training: {' '.join(key.rstrip('=') for key in _FREE_AFTER_TRAINING)}")
+            raise UserError(
+                f"{text}: only these can change after training: {' '.join(key.rstrip('=') for key in _FREE_AFTER_TRAINING)}"
+            )
     record = read_record(folder)
     code = None
     if density_file(record.config.model.density):
         if not trust_code:
-            raise UserError(f"{folder / DENSITY}: this run's density head is Python code; read it, then pass --trust-code")
+            raise UserError(
+                f"{folder / DENSITY}: this run's density head is Python code; read it, then pass --trust-code"
+            )
         code = read_text(folder / DENSITY)
-    return Run(record, read_weights(folder, record), code).with_record(config=override(record.config, overrides))
+    return Run(record, read_weights(folder, record), code).with_record(
+        config=override(record.config, overrides)
+    )
 
 
 def _open_detector(file: str, overrides: Sequence[str]) -> Run:
@@ -125,7 +134,9 @@ def _open_detector(file: str, overrides: Sequence[str]) -> Run:
     config = override(config, ["model.branches=false", "train.freeze=[detector]", *overrides])
     config = msgspec.structs.replace(config, model=msgspec.structs.replace(config.model, init=file))
     model, weights, origin = initialise(config, Vocabulary(COCO_OBJECTS))
-    return Run(Record(config=config, vocabulary=model.vocabulary, classes=model.classes, origin=origin), weights)
+    return Run(
+        Record(config=config, vocabulary=model.vocabulary, classes=model.classes, origin=origin), weights
+    )
 
 
 def read_record(folder: AnyPath) -> Record:
@@ -136,7 +147,7 @@ def read_record(folder: AnyPath) -> Record:
     return read_json(file, Record)
 
 
-def read_weights(path: AnyPath, record: Record) -> Weights:
+def read_weights(path: AnyPath, record: Record, quiet: bool = False) -> Weights:
     """The final weights or, for a run that has not finished, those of its last checkpoint."""
     folder = epath.Path(path).expanduser()
     if (folder / TRAINED).exists():
@@ -145,13 +156,20 @@ def read_weights(path: AnyPath, record: Record) -> Weights:
         from hoi_jax.training.checkpoints import latest_weights
 
         step, trained = latest_weights(folder)
-        note(f"{folder} has not finished; using its checkpoint at step {step}")
+        if not quiet:
+            note(f"{folder} has not finished; using its checkpoint at step {step}")
     if not record.bundled:
         return read_safetensors(folder / FROZEN) | trained
     source = str(record.config.model.init)
     detector = convert(read_checkpoint(source), source, record.config.model.detector.norm_epsilon).weights
     head = {path: value.astype(np.float32) for path, value in trained.items()}
     return {f"detector/{path}": value for path, value in detector.items()} | head
+
+
+def read_log(folder: AnyPath) -> list[dict[str, float]]:
+    """The log's whole lines. A killed run may have left half of one."""
+    file = epath.Path(folder).expanduser() / LOG
+    return [json.loads(line) for line in read_text(file).split("\n")[:-1]] if file.exists() else []
 
 
 def write_weights(file: AnyPath, weights: Weights) -> None:
@@ -173,7 +191,11 @@ def write_bundle(run: Run, out: AnyPath) -> None:
         raise UserError("only a run that froze a published detector can be bundled")
     if folder.exists() and any(folder.iterdir()) and not (is_run(folder) and read_record(folder).bundled):
         raise UserError(f"{out}: this folder is neither empty nor a bundle")
-    head = {path: value.astype(np.float16) for path, value in run.weights.items() if not path.startswith("detector/")}
+    head = {
+        path: value.astype(np.float16)
+        for path, value in run.weights.items()
+        if not path.startswith("detector/")
+    }
     write_weights(folder / TRAINED, head)
     if run.density_code:
         write_atomically(folder / DENSITY, run.density_code.encode())

@@ -9,12 +9,11 @@ import numpy as np
 from etils import epath
 from msgspec import Meta, Struct
 
-from hoi_jax.data.dataset import Dataset, Fault, Photo, Protocol, file_reader
+from hoi_jax.data.dataset import Dataset, Fault, Id, Photo, Protocol, file_reader
 from hoi_jax.errors import UserError
 from hoi_jax.files import read_json
 from hoi_jax.vocabulary import Role, Vocabulary, distinct, positions
 
-Id = int | str
 _YEARLY_FOLDERS = ("train2014", "val2014", "train2017", "val2017")
 
 
@@ -84,10 +83,18 @@ class Builder:
         self.objects = distinct(category.name for category in instances.categories)
         names = [category.name for category in instances.categories]
         categories = self._by_id(instances.categories, "category")
-        label_of = {plain_id(c.id): i for c, i in zip(instances.categories, positions(names, self.objects), strict=True)}
+        self._categories = [(id, category.name) for id, category in categories.items()]
+        label_of = {
+            plain_id(c.id): i
+            for c, i in zip(instances.categories, positions(names, self.objects), strict=True)
+        }
         images = self._by_id(instances.images, "image")
         wanted = dict.fromkeys(images if only is None else map(plain_id, only))
-        self.faults += [Fault(file, f"image {id}", "the split lists it, but this file does not") for id in wanted if id not in images]
+        self.faults += [
+            Fault(file, f"image {id}", "the split lists it, but this file does not")
+            for id in wanted
+            if id not in images
+        ]
         self.dropped: set[Id] = set()
         kept = defaultdict(list)
         for id, annotation in self._by_id(instances.annotations, "annotation").items():
@@ -124,7 +131,9 @@ class Builder:
         self.faults.append(Fault(self.file, f"annotation {annotation}", cause, fatal))
         self.dropped.add(annotation)
 
-    def _add_photo(self, image: Image, records: list[Annotation], label_of: dict, folders: Sequence[epath.Path]) -> None:
+    def _add_photo(
+        self, image: Image, records: list[Annotation], label_of: dict, folders: Sequence[epath.Path]
+    ) -> None:
         self.places |= {plain_id(record.id): (len(self.photos), row) for row, record in enumerate(records)}
         boxes = np.array([record.bbox for record in records], float).reshape(-1, 4)
         boxes[:, 2:] += boxes[:, :2]
@@ -156,14 +165,19 @@ class Builder:
             if place[0] == person[0]:
                 self._pairs[person[0]][person[1], role, place[1]] = None
             else:
-                self.faults.append(Fault(str(file), record, f"its target, annotation {target}, is in another photo"))
+                self.faults.append(
+                    Fault(str(file), record, f"its target, annotation {target}, is in another photo")
+                )
 
     def build(self, file: object, roles: Sequence[Role], protocol: Protocol, **fields: Any) -> Dataset:
         photos = [
-            Photo(**vars(photo) | fields | {"pairs": np.array(sorted(self._pairs[i]), np.int32).reshape(-1, 3)})
+            Photo(
+                **vars(photo) | fields | {"pairs": np.array(sorted(self._pairs[i]), np.int32).reshape(-1, 3)}
+            )
             for i, photo in enumerate(self.photos)
         ]
-        return Dataset(str(file), Vocabulary(self.objects, self.verbs, tuple(roles)), photos, protocol, self.faults)
+        vocabulary = Vocabulary(self.objects, self.verbs, tuple(roles))
+        return Dataset(str(file), vocabulary, photos, protocol, self.faults, categories=self._categories)
 
 
 def read_instances(files: Sequence[epath.Path]) -> Instances:
@@ -171,4 +185,6 @@ def read_instances(files: Sequence[epath.Path]) -> Instances:
     if any(part.categories != parts[0].categories for part in parts):
         raise UserError(f"{files[0].parent}: its instances files disagree on the categories")
     images = [image for part in parts for image in part.images]
-    return Instances(images, [annotation for part in parts for annotation in part.annotations], parts[0].categories)
+    return Instances(
+        images, [annotation for part in parts for annotation in part.annotations], parts[0].categories
+    )

@@ -15,6 +15,7 @@ from hoi_jax.errors import UserError, some
 from hoi_jax.files import digest
 from hoi_jax.vocabulary import Vocabulary, positions, union
 
+Id = int | str
 Orientation = Literal["stored", "upright"]
 Protocol = Literal["v-coco", "hico-det", "own", "coco"]
 
@@ -46,7 +47,7 @@ class Photo:
     An action without a pair has no visible target. A person for whom no verb is `labelled` is ignored.
     """
 
-    id: int | str
+    id: Id
     file_name: str
     width: int
     height: int
@@ -93,6 +94,8 @@ class Dataset:
     faults: Sequence[Fault] = ()
     classes: Sequence[HoiClass] = ()
     """HICO-DET's verb-object classes, in its order."""
+    categories: Sequence[tuple[Id, str]] = ()
+    """The label file's own ids for the objects, which COCO result files use."""
 
     @cached_property
     def _index(self) -> dict[str, int]:
@@ -123,27 +126,38 @@ class Dataset:
         return dataclasses.replace(self, photos=list(photos))
 
     def in_vocabulary(self, vocabulary: Vocabulary) -> "Dataset":
-        """The same labels, numbered by a vocabulary that has all of this one's names."""
+        """The same labels, numbered by a vocabulary that has all of this one's objects."""
         own = self.vocabulary
-        if (own.objects, own.verbs, own.role_titles) == (vocabulary.objects, vocabulary.verbs, vocabulary.role_titles):
+        if (own.objects, own.verbs, own.role_titles) == (
+            vocabulary.objects,
+            vocabulary.verbs,
+            vocabulary.role_titles,
+        ):
             return dataclasses.replace(self, vocabulary=vocabulary)
-        objects, roles = positions(own.objects, vocabulary.objects), positions(own.role_titles, vocabulary.role_titles)
+        objects, roles = (
+            positions(own.objects, vocabulary.objects),
+            positions(own.role_titles, vocabulary.role_titles),
+        )
         column = positions(vocabulary.verbs, own.verbs)
 
         def by_verb(table: np.ndarray) -> np.ndarray:
             return np.pad(table, ((0, 0), (0, 1)))[:, column]
 
         def renumber(photo: Photo) -> Photo:
+            pairs = np.stack([photo.pairs[:, 0], roles[photo.pairs[:, 1]], photo.pairs[:, 2]], 1)
             return dataclasses.replace(
                 photo,
                 labels=objects[photo.labels],
                 labelled=by_verb(photo.labelled),
                 actions=by_verb(photo.actions),
-                pairs=np.stack([photo.pairs[:, 0], roles[photo.pairs[:, 1]], photo.pairs[:, 2]], 1),
+                pairs=pairs[pairs[:, 1] >= 0],
                 known_objects=None if photo.known_objects is None else objects[photo.known_objects],
+                given=photo.given and photo.given._replace(labels=objects[photo.given.labels]),
             )
 
-        return dataclasses.replace(self, vocabulary=vocabulary, photos=[renumber(photo) for photo in self.photos])
+        return dataclasses.replace(
+            self, vocabulary=vocabulary, photos=[renumber(photo) for photo in self.photos]
+        )
 
 
 def merge(datasets: Sequence[Dataset], vocabulary: Vocabulary | None = None) -> Dataset:

@@ -5,6 +5,7 @@ import re
 import msgspec
 from etils import epath
 
+from hoi_jax.data import hico
 from hoi_jax.data.dataset import Dataset, raise_fatal
 from hoi_jax.data.own import read_own
 from hoi_jax.data.prepared import INDEX_SUFFIX, read_prepared
@@ -69,8 +70,6 @@ def _split_name(file_name: str) -> str:
 
 
 def _read(file: epath.Path, split: str) -> Dataset:
-    from hoi_jax.data import hico
-
     if file.name.endswith(INDEX_SUFFIX):
         return read_prepared(file)
     if file.suffix == ".mat":

@@ -20,7 +20,9 @@ class Order:
     The groups take turns in proportion to their sizes, and each runs through shuffled epochs of its own.
     """
 
-    def __init__(self, groups: Sequence[Hashable], batch_size: int, steps: int, flip: bool, seed: Sequence[int]) -> None:
+    def __init__(
+        self, groups: Sequence[Hashable], batch_size: int, steps: int, flip: bool, seed: Sequence[int]
+    ) -> None:
         members: dict[Hashable, list[int]] = {}
         for photo, group in enumerate(groups):
             members.setdefault(group, []).append(photo)

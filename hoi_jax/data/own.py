@@ -6,8 +6,8 @@ from collections import defaultdict
 from etils import epath
 from msgspec import Struct
 
-from hoi_jax.data.coco import Annotation, Builder, Category, Id, Image, Instances
-from hoi_jax.data.dataset import Dataset, Fault, Orientation
+from hoi_jax.data.coco import Annotation, Builder, Category, Image, Instances
+from hoi_jax.data.dataset import Dataset, Fault, Id, Orientation
 from hoi_jax.errors import UserError, choices
 from hoi_jax.files import AnyPath, parse_json, write_json
 from hoi_jax.vocabulary import PERSON, Role, canonical, distinct, positions
@@ -63,7 +63,9 @@ def read_own(file: epath.Path, text: str) -> Dataset:
             builder.photos[place[0]].labelled[place[1]] = False
     roles = _declared_roles(verbs, content.interactions)
     _add_interactions(builder, content.interactions, [Role(verb, role.name) for verb, role in roles])
-    dataset = builder.build(file, [Role(verb, role.name) for verb, role in roles], "own", orientation=content.orientation)
+    dataset = builder.build(
+        file, [Role(verb, role.name) for verb, role in roles], "own", orientation=content.orientation
+    )
     return _with_allowed_objects(dataset, [role for _, role in roles])
 
 
@@ -122,9 +124,15 @@ def _with_allowed_objects(dataset: Dataset, declared: list[_Role]) -> Dataset:
             continue
         for name in names or ():
             if positions([name], vocabulary.objects)[0] < 0:
-                raise UserError(f"{dataset.file}, role {role.title}: unknown category {name!r}; {choices(name, vocabulary.objects)}")
-        roles.append(Role(role.verb, role.name, tuple(names or (vocabulary.objects[i] for i in sorted(seen[number])))))
-    return dataclasses.replace(dataset, vocabulary=type(vocabulary)(vocabulary.objects, vocabulary.verbs, tuple(roles)))
+                raise UserError(
+                    f"{dataset.file}, role {role.title}: unknown category {name!r}; {choices(name, vocabulary.objects)}"
+                )
+        roles.append(
+            Role(role.verb, role.name, tuple(names or (vocabulary.objects[i] for i in sorted(seen[number]))))
+        )
+    return dataclasses.replace(
+        dataset, vocabulary=type(vocabulary)(vocabulary.objects, vocabulary.verbs, tuple(roles))
+    )
 
 
 def write_own(dataset: Dataset, file: AnyPath) -> None:
@@ -138,16 +146,30 @@ def write_own(dataset: Dataset, file: AnyPath) -> None:
             label, crowd = int(photo.labels[row]), bool(photo.crowd[row])
             unlabelled = bool(label == vocabulary.person and not photo.labelled[row].any())
             box = (x1, y1, x2 - x1, y2 - y1)
-            annotations.append(Annotation(first + row, photo.id, label + 1, box, iscrowd=crowd, unlabelled=unlabelled))
+            annotations.append(
+                Annotation(first + row, photo.id, label + 1, box, iscrowd=crowd, unlabelled=unlabelled)
+            )
         unpaired = photo.actions.copy()
         for person, number, target in photo.pairs.tolist():
             role = vocabulary.roles[number]
             interactions.append(_Interaction(first + person, role.verb, role.name, first + target))
             unpaired[person, vocabulary.verb_of_role[number]] = False
-        interactions += [_Interaction(first + int(row), vocabulary.verbs[verb]) for row, verb in zip(*unpaired.nonzero(), strict=True)]
+        interactions += [
+            _Interaction(first + int(row), vocabulary.verbs[verb])
+            for row, verb in zip(*unpaired.nonzero(), strict=True)
+        ]
     categories = [Category(i + 1, name) for i, name in enumerate(vocabulary.objects)]
     verbs: list[_Verb | str] = [
-        _Verb(verb, [_Role(r.name, "any" if r.objects is None else list(r.objects)) for r in vocabulary.roles if r.verb == verb])
+        _Verb(
+            verb,
+            [
+                _Role(r.name, "any" if r.objects is None else list(r.objects))
+                for r in vocabulary.roles
+                if r.verb == verb
+            ],
+        )
         for verb in vocabulary.verbs
     ]
-    write_json(file, _File(images, annotations, categories, verbs, interactions, dataset.photos[0].orientation))
+    write_json(
+        file, _File(images, annotations, categories, verbs, interactions, dataset.photos[0].orientation)
+    )

@@ -3,8 +3,8 @@
 from etils import epath
 from msgspec import Struct
 
-from hoi_jax.data.coco import Builder, Id, read_instances
-from hoi_jax.data.dataset import Dataset
+from hoi_jax.data.coco import Builder, read_instances
+from hoi_jax.data.dataset import Dataset, Id
 from hoi_jax.errors import UserError
 from hoi_jax.files import parse_json, read_text
 from hoi_jax.vocabulary import Role
@@ -59,4 +59,6 @@ def _instances_files(root: epath.Path) -> list[epath.Path]:
             files = [folder / f"instances_{part}{year}.json" for part in ("train", "val")]
             if present := [file for file in files if file.exists()]:
                 return present
-    raise UserError(f"{root}: no boxes; expected data/instances_vcoco_all_2014.json or coco/annotations/instances_*.json")
+    raise UserError(
+        f"{root}: no boxes; expected data/instances_vcoco_all_2014.json or coco/annotations/instances_*.json"
+    )

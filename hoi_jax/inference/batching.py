@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from hoi_jax.devices import AXIS, make_mesh, shard
+from hoi_jax.modeling.layers import fold_norms
 from hoi_jax.structures import Weights
 
 Item, Tag = TypeVar("Item"), TypeVar("Tag")
@@ -38,7 +39,9 @@ def stack(trees: list[Item]) -> Item:
 
 def map_over_photos(function: Callable[[Weights, Any], Any], mesh: Mesh) -> Callable[[Weights, Any], Any]:
     batched = jax.vmap(function, (None, 0))
-    return jax.jit(jax.shard_map(batched, mesh=mesh, in_specs=(P(), P(AXIS)), out_specs=P(AXIS), check_vma=False))
+    return jax.jit(
+        jax.shard_map(batched, mesh=mesh, in_specs=(P(), P(AXIS)), out_specs=P(AXIS), check_vma=False)
+    )
 
 
 class Batcher:
@@ -51,7 +54,7 @@ class Batcher:
         self.size = self.mesh.size * (per_device or (1 if jax.default_backend() == "cpu" else 16))
 
     def put(self, weights: Weights) -> Weights:
-        return jax.device_put(weights, jax.NamedSharding(self.mesh, P()))
+        return jax.device_put(fold_norms(weights), jax.NamedSharding(self.mesh, P()))
 
     def __call__(self, weights: Weights, items: Iterable[tuple[Tag, Any]]) -> Iterator[tuple[Tag, Any]]:
         """For each `(tag, input)`, give `(tag, output)`. An input of None passes through."""
@@ -62,7 +65,9 @@ class Batcher:
             slots = waiting.pop(shapes)
             inputs = [slot.input for slot in slots]
             size = self.mesh.size if len(inputs) <= self.mesh.size else self.size
-            outputs = self.mapped(weights, shard(stack(inputs + inputs[:1] * (size - len(inputs))), self.mesh))
+            outputs = self.mapped(
+                weights, shard(stack(inputs + inputs[:1] * (size - len(inputs))), self.mesh)
+            )
             jax.copy_to_host_async(outputs)
             for row, slot in enumerate(slots):
                 slot.input, slot.batch, slot.row = None, outputs, row

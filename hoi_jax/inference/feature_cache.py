@@ -40,7 +40,9 @@ class FeatureCache:
 
     def __init__(self, run: Run, candidates: bool = False) -> None:
         config, self._run, self._candidates = run.config, run, candidates
-        self._weights = {path: w for path, w in run.weights.items() if path.startswith(("detector/", "frozen_copy/"))}
+        self._weights = {
+            path: w for path, w in run.weights.items() if path.startswith(("detector/", "frozen_copy/"))
+        }
         sampling, model = config.train.sampling, run.model
         settings = (
             VERSION,
@@ -58,7 +60,9 @@ class FeatureCache:
         parts = [repr((photo.checksum, photo.width, photo.height, photo.orientation, flip)).encode()]
         parts += [array.tobytes() for array in photo.given or ()]
         if self._candidates:
-            parts += [array.tobytes() for array in (photo.boxes, photo.labels, photo.crowd, photo.labelled.any(1))]
+            parts += [
+                array.tobytes() for array in (photo.boxes, photo.labels, photo.crowd, photo.labelled.any(1))
+            ]
             parts.append(np.unique(photo.pairs[:, 2]).tobytes())
         return self.folder / f"{digest(*parts)}.safetensors"
 
@@ -78,11 +82,18 @@ class FeatureCache:
         with progress_bar() as bar:
             results = batcher(batcher.put(self._weights), in_threads(load, missing))
             for view, seen in bar.track(results, len(missing), description="Caching features"):
-                arrays = take(seen.regions, seen.regions.valid)._asdict() | {"size": seen.size, "context": seen.context}
-                content = save({name: np.ascontiguousarray(array) for name, array in arrays.items() if array is not None})
+                arrays = take(seen.regions, seen.regions.valid)._asdict() | {
+                    "size": seen.size,
+                    "context": seen.context,
+                }
+                content = save(
+                    {name: np.ascontiguousarray(array) for name, array in arrays.items() if array is not None}
+                )
                 write_atomically(self.file(*view), content)
 
-    def _observer(self, slots: Slots) -> tuple[Callable[[Weights, Any], Observation], Callable[[View], tuple[View, Any]]]:
+    def _observer(
+        self, slots: Slots
+    ) -> tuple[Callable[[Weights, Any], Observation], Callable[[View], tuple[View, Any]]]:
         config, model = self._run.config, self._run.model
 
         def load(view: View) -> tuple[View, Any]:
@@ -97,7 +108,14 @@ class FeatureCache:
         def observe(weights: Weights, given: Any) -> Observation:
             if self._candidates:
                 example, seed = given
-                seen = apply(model, weights, example, jax.random.key(seed), config.train.sampling, method=observe_candidates)
+                seen = apply(
+                    model,
+                    weights,
+                    example,
+                    jax.random.key(seed),
+                    config.train.sampling,
+                    method=observe_candidates,
+                )
             else:
                 seen = apply(model, weights, given, method=InteractNet.observe)
             regions = seen.regions._replace(features=seen.regions.features.astype(np.float16))

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from hoi_jax.structures import Weights
+
 Norm = Literal["frozen", "group"]
 Maps = Float[Array, "*boxes rows columns channels"]
 
@@ -17,7 +19,9 @@ HE_UNIFORM = nn.initializers.he_uniform()
 LECUN_UNIFORM = nn.initializers.lecun_uniform()
 
 
-def matmul(x: Float[Array, "... inputs"], kernel: Float[Array, "inputs outputs"]) -> Float[Array, "... outputs"]:
+def matmul(
+    x: Float[Array, "... inputs"], kernel: Float[Array, "inputs outputs"]
+) -> Float[Array, "... outputs"]:
     return x @ kernel.astype(x.dtype)
 
 
@@ -72,12 +76,25 @@ class Conv(nn.Module):
         kernel = self.param("kernel", init, (self.size, self.size, x.shape[-1], self.features))
         prefix = "fixed_" if self.norm == "frozen" else ""
         bias = self.param(f"{prefix}bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
-        if self.norm is None:
+        folded = self.norm == "frozen" and not (
+            self.is_initializing() or self.has_variable("params", "fixed_scale")
+        )
+        if self.norm is None or folded:
             return convolve(x, kernel, self.stride) + bias
         scale = self.param(f"{prefix}scale", nn.initializers.constant(self.initial_scale), (self.features,))
         if self.norm == "frozen":
             return convolve(x, kernel * scale, self.stride) + bias
         return (_group_norm(convolve(x, kernel, self.stride)) * scale).astype(x.dtype) + bias
+
+
+def fold_norms(weights: Weights) -> Weights:
+    """Multiply each frozen scale into its kernel once, for weights that will not be trained."""
+    folded = dict(weights)
+    for path in weights:
+        if path.endswith("/fixed_scale") and path.startswith(("detector/", "frozen_copy/")):
+            kernel = path.replace("fixed_scale", "kernel")
+            folded[kernel] = weights[kernel] * folded.pop(path)
+    return folded
 
 
 def _group_norm(x: Maps) -> Maps:

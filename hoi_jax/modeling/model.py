@@ -57,7 +57,9 @@ class InteractNet(nn.Module):
             self.frozen_copy: Detector = kind(config.detector, self.classes, vocabulary.objects)
         if config.branches:
             density = make_density(config.density, len(vocabulary.roles), self.density_code)
-            self.human = HumanCentricBranch(make_trunk(config.detector, config.hidden), density, len(vocabulary.verbs))
+            self.human = HumanCentricBranch(
+                make_trunk(config.detector, config.hidden), density, len(vocabulary.verbs)
+            )
             trunk = make_trunk(config.detector, config.hidden)
             self.interaction = make_interaction(config.interaction, vocabulary=vocabulary, trunk=trunk)
 
@@ -66,7 +68,9 @@ class InteractNet(nn.Module):
         seen = self.observe(photo) if isinstance(photo, Pixels) else photo
         found = seen.regions
         detections = Regions(found.boxes, found.scores, found.labels, found.valid)
-        index, valid = best(found.scores, found.valid & (found.labels == self.vocabulary.person), self.config.persons)
+        index, valid = best(
+            found.scores, found.valid & (found.labels == self.vocabulary.person), self.config.persons
+        )
         if not self.config.branches:
             no_pairs = jnp.zeros((len(index), len(found.boxes), 0))
             return Terms(detections, index, valid, no_pairs[:, 0], no_pairs, no_pairs)
@@ -76,7 +80,15 @@ class InteractNet(nn.Module):
         log_density = self.human.density.log_density(persons.features, offsets)
         logits = self.interaction(persons, seen, train=False)
         hidden = None if logits.hidden is None else nn.sigmoid(logits.hidden)
-        return Terms(detections, index, valid, nn.sigmoid(logits.actions), nn.sigmoid(logits.roles), log_density, hidden)
+        return Terms(
+            detections,
+            index,
+            valid,
+            nn.sigmoid(logits.actions),
+            nn.sigmoid(logits.roles),
+            log_density,
+            hidden,
+        )
 
     def observe(self, pixels: Pixels) -> Observation:
         maps = self.features(pixels)
@@ -98,7 +110,9 @@ class InteractNet(nn.Module):
         if self.config.frozen_copy == "detections":
             return self.frozen_copy.detect(self.features(pixels, frozen=True), pixels.size)
         if isinstance(self.detector, FasterRCNN):
-            return self.detector.detect(maps, pixels.size, self.propose(maps, pixels, self.config.detector.proposals))
+            return self.detector.detect(
+                maps, pixels.size, self.propose(maps, pixels, self.config.detector.proposals)
+            )
         return self.detector.detect(maps, pixels.size)
 
     def describe(self, maps: list[Maps], pixels: Pixels, regions: Regions) -> Observation:
@@ -109,7 +123,9 @@ class InteractNet(nn.Module):
         """The last feature map, pooled over the whole photo."""
         stride = -(-len(pixels.image) // len(maps[-1]))
         whole = jnp.concatenate([jnp.zeros(2), pixels.size])[None]
-        return roi_align(maps[-1:], (stride,), whole, jnp.zeros(1, int), CONTEXT_GRID).reshape(CONTEXT_GRID**2, -1)
+        return roi_align(maps[-1:], (stride,), whole, jnp.zeros(1, int), CONTEXT_GRID).reshape(
+            CONTEXT_GRID**2, -1
+        )
 
     def cast(self, seen: Observation) -> Observation:
         """Cached features are float16."""
@@ -123,6 +139,8 @@ class InteractNet(nn.Module):
         return jnp.dtype("float32" if jax.default_backend() == "cpu" else "bfloat16")
 
 
-def apply(model: InteractNet, weights: Weights, *args: Any, method: Callable[..., Any] | None = None, **options: Any) -> Any:
+def apply(
+    model: InteractNet, weights: Weights, *args: Any, method: Callable[..., Any] | None = None, **options: Any
+) -> Any:
     """Call the model, or any function of it, with flat weights."""
     return model.apply({"params": unflatten_dict(weights, "/")}, *args, method=method, **options)

@@ -1,27 +1,33 @@
 """The learning-rate schedule, the optimiser, and which weights it may change."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jaxtyping import Array, ArrayLike
 
 from hoi_jax.config import TrainConfig
 from hoi_jax.errors import UserError, choices
 from hoi_jax.structures import Weights
 
 
-def learning_rate(config: TrainConfig, step: ArrayLike) -> Array:
+def learning_rate(config: TrainConfig, step: Any) -> Any:
     """A linear warm-up, then a tenfold drop at each fraction of `decay`, or half a cosine."""
-    warmth = jnp.minimum((step + 1) / (config.warmup_steps + 1), 1)
+    xp = jnp if isinstance(step, jax.Array) else np  # The log asks too, and must not wait for the device.
+    warmth = xp.minimum((step + 1) / (config.warmup_steps + 1), 1)
     if config.decay == "cosine":
-        decay = (1 + jnp.cos(jnp.pi * step / max(config.steps, 1))) / 2
+        decay = (1 + xp.cos(xp.pi * step / max(config.steps, 1))) / 2
     else:
-        decay = 0.1 ** (step >= jnp.asarray([round(share * config.steps) for share in config.decay])).sum()
+        decay = 0.1 ** (step >= xp.asarray([round(share * config.steps) for share in config.decay])).sum()
     return config.learning_rate * warmth * decay
 
 
 def make_optimizer(config: TrainConfig) -> optax.GradientTransformation:
     # Biases and norms are not decayed.
-    decay = optax.add_decayed_weights(config.weight_decay, lambda weights: {k: w.ndim > 1 for k, w in weights.items()})
+    decay = optax.add_decayed_weights(
+        config.weight_decay, lambda weights: {k: w.ndim > 1 for k, w in weights.items()}
+    )
     if config.optimizer == "sgd":
         steps = [decay, optax.trace(config.momentum)]
     else:
@@ -38,5 +44,7 @@ def split_frozen(weights: Weights, config: TrainConfig) -> tuple[Weights, Weight
             coarse = [known for known in parts if known.count("/") <= part.count("/")]
             raise UserError(f"train.freeze: the model has no part {part!r}; {choices(part, coarse)}")
     prefixes = tuple(f"{part}/" for part in (*config.freeze, "frozen_copy"))
-    frozen = {path: value for path, value in weights.items() if path.startswith(prefixes) or "/fixed_" in path}
+    frozen = {
+        path: value for path, value in weights.items() if path.startswith(prefixes) or "/fixed_" in path
+    }
     return {path: value for path, value in weights.items() if path not in frozen}, frozen

@@ -54,13 +54,21 @@ _DETR = {
     r"model\.decoder\.layernorm": "decoder/norm",
     "class_labels_classifier": "decoder/classes",
     r"bbox_predictor\.layers\.(\d)": r"decoder/box\1",
-    **{rf"model\.encoder\.layers\.(\d+)\.{theirs}": rf"encoder_\1/{ours}" for theirs, ours in _TRANSFORMER_LAYER.items()},
-    **{rf"model\.decoder\.layers\.(\d+)\.{theirs}": rf"decoder/layer\1/{ours}" for theirs, ours in _TRANSFORMER_LAYER.items()},
+    **{
+        rf"model\.encoder\.layers\.(\d+)\.{theirs}": rf"encoder_\1/{ours}"
+        for theirs, ours in _TRANSFORMER_LAYER.items()
+    },
+    **{
+        rf"model\.decoder\.layers\.(\d+)\.{theirs}": rf"decoder/layer\1/{ours}"
+        for theirs, ours in _TRANSFORMER_LAYER.items()
+    },
 }
 _BACKBONE_PREFIX = r"(?:backbone\.body\.|model\.backbone\.(?:conv_encoder\.)?model\.)?"
 _RULES = [
     (re.compile(theirs), ours)
-    for theirs, ours in ({_BACKBONE_PREFIX + k: f"backbone/{v}" for k, v in _RESNET.items()} | _FASTER_RCNN | _DETR).items()
+    for theirs, ours in (
+        {_BACKBONE_PREFIX + k: f"backbone/{v}" for k, v in _RESNET.items()} | _FASTER_RCNN | _DETR
+    ).items()
 ]
 
 
@@ -76,12 +84,16 @@ def convert(state: dict[str, np.ndarray], source: str, norm_epsilon: float | Non
             modules.setdefault(module, {})[field] = value.astype(np.float32, copy=False)
     weights, unmatched = {}, []
     for module, fields in modules.items():
-        path = next((found.expand(ours) for theirs, ours in _RULES if (found := theirs.fullmatch(module))), None)
+        path = next(
+            (found.expand(ours) for theirs, ours in _RULES if (found := theirs.fullmatch(module))), None
+        )
         if path is None or set(fields) not in ({"weight"}, {"weight", "bias"}, _BATCH_NORM):
             unmatched += [f"{module}.{field}" for field in fields]
             continue
         path = re.sub(r"stage(\d)", lambda stage: f"res{int(stage[1]) + 1}", path)
-        weights |= {f"{path}/{name}": value for name, value in _convert_module(path, fields, norm_epsilon).items()}
+        weights |= {
+            f"{path}/{name}": value for name, value in _convert_module(path, fields, norm_epsilon).items()
+        }
     if unmatched or not weights:
         raise UserError(
             f"{source}: not a timm ResNet, a torchvision Faster R-CNN or a DETR; unmatched weights: {some(unmatched)}"

@@ -38,7 +38,9 @@ def read_source(config: ModelConfig) -> Source:
     if is_run(name):
         record = read_record(name)
         if record.config.model.frozen_copy not in (None, config.frozen_copy):
-            raise UserError(f"{name}: it has model.frozen_copy={record.config.model.frozen_copy}, so this config needs the same")
+            raise UserError(
+                f"{name}: it has model.frozen_copy={record.config.model.frozen_copy}, so this config needs the same"
+            )
         weights = read_weights(name, record)
         origin = Origin(name, weights_digest(weights), record.trained_on, record.origin.unknown_photos)
         return Source(weights, record.classes, False, record.vocabulary, origin)
@@ -46,16 +48,26 @@ def read_source(config: ModelConfig) -> Source:
     if kind not in ("resnet", config.detector.kind):
         raise UserError(f"{name}: these weights need model.detector.kind={kind}, not {config.detector.kind}")
     weights = {f"detector/{path}": value for path, value in weights.items()}
-    return Source(weights, classes, kind == "resnet", None, Origin(name, weights_digest(weights), (), kind != "resnet"))
+    return Source(
+        weights, classes, kind == "resnet", None, Origin(name, weights_digest(weights), (), kind != "resnet")
+    )
 
 
-def initialise(config: Config, vocabulary: Vocabulary, density_code: str | None = None) -> tuple[InteractNet, Weights, Origin]:
+def initialise(
+    config: Config, vocabulary: Vocabulary, density_code: str | None = None
+) -> tuple[InteractNet, Weights, Origin]:
     source = read_source(config.model)
     known = source.classes or ("",)
-    added = tuple(name for name, place in zip(vocabulary.objects, positions(vocabulary.objects, known), strict=True) if place < 0)
+    added = tuple(
+        name
+        for name, place in zip(vocabulary.objects, positions(vocabulary.objects, known), strict=True)
+        if place < 0
+    )
     fixed = config.model.detector.kind == "detr" or config.model.frozen_copy == "detections"
     if added and source.weights and not source.backbone_only and (fixed or "detector" in config.train.freeze):
-        raise UserError(f"{config.model.init}: this detector is not being trained and does not know {some(added)}")
+        raise UserError(
+            f"{config.model.init}: this detector is not being trained and does not know {some(added)}"
+        )
     classes = (*known, *added) if source.classes or config.model.detector.kind != "detr" else (*added, "")
     model = InteractNet(config.model, vocabulary, classes, density_code)
     shapes = weight_shapes(model)
@@ -66,7 +78,11 @@ def initialise(config: Config, vocabulary: Vocabulary, density_code: str | None 
             if _is_class_layer(path):  # The classes that the detector knew keep their columns.
                 weights[path][..., : source.weights[path].shape[-1]] = source.weights[path]
         note(f"model.init: the detector keeps its classes and gets new outputs for {some(added, 20)}")
-    frozen = tuple(f"{part}/" for part in (*config.train.freeze, "frozen_copy") if part.startswith(("detector", "frozen")))
+    frozen = tuple(
+        f"{part}/"
+        for part in (*config.train.freeze, "frozen_copy")
+        if part.startswith(("detector", "frozen"))
+    )
     if random := [path for path in shapes if path.startswith(frozen) and path not in kept]:
         raise UserError(
             f"{_modules(random, 2)} would be frozen at random weights; set model.init to weights that have them, "
@@ -76,7 +92,9 @@ def initialise(config: Config, vocabulary: Vocabulary, density_code: str | None 
 
 
 def weight_shapes(model: InteractNet) -> dict[str, tuple[int, ...]]:
-    return {path: value.shape for path, value in jax.eval_shape(lambda: _init(model, jax.random.key(0))).items()}
+    return {
+        path: value.shape for path, value in jax.eval_shape(lambda: _init(model, jax.random.key(0))).items()
+    }
 
 
 def _init(model: InteractNet, key: jax.Array) -> Weights:
@@ -97,7 +115,11 @@ def _inherit(model: InteractNet, shapes: dict[str, tuple[int, ...]], source: Sou
     """The source's weights under the paths that they fill. In the detector, any misfit is an error."""
     if not source.weights:
         return {}
-    stale = _vocabulary_weights(model, shapes) if source.vocabulary and _differs(source.vocabulary, model.vocabulary) else set()
+    stale = (
+        _vocabulary_weights(model, shapes)
+        if source.vocabulary and _differs(source.vocabulary, model.vocabulary)
+        else set()
+    )
     kept, used, replaced = {}, set(), []
     for path, shape in shapes.items():
         name = next((name for name in _source_paths(path) if name in source.weights), None)
@@ -107,13 +129,19 @@ def _inherit(model: InteractNet, shapes: dict[str, tuple[int, ...]], source: Sou
         elif not path.startswith(("detector/", "frozen_copy/")):
             replaced += [path] if name else []
         elif name and not _is_class_layer(path):
-            raise UserError(f"{model.config.init}: {path} is {source.weights[name].shape} there and {shape} in this config")
+            raise UserError(
+                f"{model.config.init}: {path} is {source.weights[name].shape} there and {shape} in this config"
+            )
         elif not name and (path.startswith("detector/backbone") or not source.backbone_only):
-            raise UserError(f"{model.config.init}: it has no weights for {path}; do model.detector's settings match it?")
+            raise UserError(
+                f"{model.config.init}: it has no weights for {path}; do model.detector's settings match it?"
+            )
         elif name and not source.classes:
             replaced.append(path)
     if unused := [name for name in source.weights if name.startswith("detector/") and name not in used]:
-        raise UserError(f"{model.config.init}: this config has no place for {some(unused, 3)}; do model.detector's settings match it?")
+        raise UserError(
+            f"{model.config.init}: this config has no place for {some(unused, 3)}; do model.detector's settings match it?"
+        )
     if replaced:
         note(f"model.init: kept {len(kept)} of {len(shapes)} weights, and replaced {_modules(replaced, 9)}")
     return kept
