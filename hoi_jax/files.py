@@ -4,7 +4,7 @@ import hashlib
 import os
 import uuid
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from etils import epath
@@ -12,7 +12,6 @@ from etils import epath
 from hoi_jax.errors import UserError
 
 AnyPath = str | os.PathLike[str]
-T = TypeVar("T")
 
 
 def is_remote(path: AnyPath) -> bool:
@@ -41,7 +40,7 @@ def read_text(path: AnyPath) -> str:
         raise UserError(f"{path}: not UTF-8 text (byte {error.start}); save it as UTF-8") from None
 
 
-def parse_json(text: str | bytes, shape: type[T] | Any, source: object) -> T:
+def parse_json(text: str | bytes, shape: Any, source: object) -> Any:
     """Parse and validate JSON. Numbers may be written as strings."""
     try:
         return msgspec.json.decode(text, type=shape, strict=False)
@@ -49,7 +48,7 @@ def parse_json(text: str | bytes, shape: type[T] | Any, source: object) -> T:
         raise UserError(f"{source}: {error if text.strip() else 'the file is empty'}") from None
 
 
-def read_json(path: AnyPath, shape: type[T] | Any) -> T:
+def read_json(path: AnyPath, shape: Any) -> Any:
     return parse_json(read_text(path), shape, path)
 
 

@@ -1,5 +1,6 @@
 """The padded arrays that describe one photo on the device. A batch is the same with a leading axis."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from jaxtyping import Bool, Float, Int, UInt8
@@ -68,6 +69,11 @@ class Terms(NamedTuple):
     hidden: Float[Array, "persons roles"] | None = None
 
 
+def map_rows(function: Callable[[Array], Array], rows: Rows) -> Rows:
+    fields: list[Any] = [None if field is None else function(field) for field in rows]
+    return type(rows)(*fields)
+
+
 def take(rows: Rows, index: Any) -> Rows:
     """Index every array of a flat named tuple alike."""
-    return type(rows)(*(None if field is None else field[index] for field in rows))
+    return map_rows(lambda field: field[index], rows)

@@ -1,5 +1,6 @@
 """COCO's JSON, on which V-COCO and the own-data format both build."""
 
+import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -171,8 +172,8 @@ class Builder:
 
     def build(self, file: object, roles: Sequence[Role], protocol: Protocol, **fields: Any) -> Dataset:
         photos = [
-            Photo(
-                **vars(photo) | fields | {"pairs": np.array(sorted(self._pairs[i]), np.int32).reshape(-1, 3)}
+            dataclasses.replace(
+                photo, pairs=np.array(sorted(self._pairs[i]), np.int32).reshape(-1, 3), **fields
             )
             for i, photo in enumerate(self.photos)
         ]

@@ -11,7 +11,7 @@ from hoi_jax.data.dataset import Photo, ScoredBoxes
 from hoi_jax.data.photos import RGB, BadPhoto, load_photo
 from hoi_jax.errors import UserError
 from hoi_jax.ops.boxes import area, clip
-from hoi_jax.structures import Pixels, Regions, Rows, Truth
+from hoi_jax.structures import Pixels, Regions, Rows, Truth, map_rows
 
 CANVAS_STEP = 32
 
@@ -102,7 +102,7 @@ def to_truth(photo: Photo, frame: Frame, slots: Slots) -> Truth:
 
 def fit_rows(rows: Rows, slots: int) -> Rows:
     """The first `slots` rows of each array, padded with zeros."""
-    return type(rows)(*(None if array is None else _fit(array, slots) for array in rows))
+    return map_rows(lambda array: _fit(array, slots), rows)
 
 
 def _fit(array: np.ndarray, slots: int) -> np.ndarray:

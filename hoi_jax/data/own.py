@@ -10,7 +10,7 @@ from hoi_jax.data.coco import Annotation, Builder, Category, Image, Instances
 from hoi_jax.data.dataset import Dataset, Fault, Id, Orientation
 from hoi_jax.errors import UserError, choices
 from hoi_jax.files import AnyPath, parse_json, write_json
-from hoi_jax.vocabulary import PERSON, Role, canonical, distinct, positions
+from hoi_jax.vocabulary import PERSON, Role, Vocabulary, canonical, distinct, positions
 
 DEFAULT_ROLE = "obj"
 
@@ -131,14 +131,15 @@ def _with_allowed_objects(dataset: Dataset, declared: list[_Role]) -> Dataset:
             Role(role.verb, role.name, tuple(names or (vocabulary.objects[i] for i in sorted(seen[number]))))
         )
     return dataclasses.replace(
-        dataset, vocabulary=type(vocabulary)(vocabulary.objects, vocabulary.verbs, tuple(roles))
+        dataset, vocabulary=Vocabulary(vocabulary.objects, vocabulary.verbs, tuple(roles))
     )
 
 
 def write_own(dataset: Dataset, file: AnyPath) -> None:
     """Write any Dataset's labels in this format."""
     vocabulary = dataset.vocabulary
-    images, annotations, interactions = [], [], []
+    images, interactions = [], []
+    annotations: list[Annotation] = []
     for photo in dataset.photos:
         first = len(annotations) + 1
         images.append(Image(photo.id, photo.file_name, photo.width, photo.height))

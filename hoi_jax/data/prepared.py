@@ -66,6 +66,10 @@ def write_prepared(dataset: Dataset, out: AnyPath, split: str) -> None:
     def flat(dtype: type) -> Any:
         return tfds.features.Tensor(shape=(None,), dtype=dtype)
 
+    class Info(tfds.core.DatasetInfo):
+        def initialize_from_bucket(self) -> None:
+            """tfds would look the name up in its public bucket."""
+
     class Hoi(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
         VERSION = tfds.core.Version(_TFDS_VERSION)
         pkg_dir_path = epath.Path(__file__).parent
@@ -80,9 +84,7 @@ def write_prepared(dataset: Dataset, out: AnyPath, split: str) -> None:
                 "boxes": flat(np.float32),
                 **{name: flat(np.int32) for name in ("labels", "actions", "pairs")},
             }
-            return tfds.core.DatasetInfo(
-                builder=self, features=tfds.features.FeaturesDict(features), disable_shuffling=True
-            )
+            return Info(builder=self, features=tfds.features.FeaturesDict(features), disable_shuffling=True)
 
         def _split_generators(self, _: Any) -> dict[str, Any]:
             return {_TFDS_SPLIT: self._generate_examples()}
@@ -101,9 +103,8 @@ def write_prepared(dataset: Dataset, out: AnyPath, split: str) -> None:
                     yield i, {"index": i, "file_name": photo.file_name, "photo": content, **arrays}
 
     tfds.disable_progress_bar()
-    with tfds.core.utils.gcs_utils.disable_gcs():
-        builder = Hoi(data_dir=folder / split, file_format="array_record")
-        builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+    builder = Hoi(data_dir=folder / split, file_format="array_record")
+    builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
     labels = [_pack(photo) for photo in dataset.photos]
     index = _Index(
         FORMAT, dataset.protocol, dataset.vocabulary, list(dataset.classes), list(dataset.categories), labels

@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Iterator
 
+from typing import Any
+
 import cv2
 import flax.linen as nn
 import jax
@@ -36,7 +38,7 @@ def centre_density(
 
     def one_row(y: Array) -> Float[Array, " grid"]:
         offsets = jnp.stack(jnp.meshgrid(shift[:, 0], y[None], LOG_SIZES, LOG_SIZES, indexing="ij"), -1)
-        values = density.apply(weights, human.features, offsets.reshape(1, -1, 4), method="log_density")
+        values: Any = density.apply(weights, human.features, offsets.reshape(1, -1, 4), method="log_density")
         return nn.logsumexp(values[0, :, role].reshape(GRID, -1), 1)
 
     return jax.lax.map(one_row, shift[:, 1])
@@ -52,7 +54,7 @@ def heat_maps(
         raise UserError(f"the model has no verb {verb!r} that takes a target; {choices(verb, set(verbs))}")
     frame, pixels = predictor.prepare(image)
 
-    def call(method: object = None) -> jax.stages.Wrapped:
+    def call(method: Any = None) -> jax.stages.Wrapped:
         return jax.jit(functools.partial(apply, run.model, method=method))
 
     seen, density = call(InteractNet.observe)(run.weights, pixels), call(centre_density)

@@ -31,7 +31,7 @@ def render_report(
         raise UserError("a report is about triplets, and these results are boxes alone")
     judgement = judge(dataset, detections)
     causes, per_class = diagnose(dataset, judgement), judgement.per_class()
-    classes = [
+    classes: list[dict[str, Any]] = [
         {
             "name": name,
             "ap": per_class[name],

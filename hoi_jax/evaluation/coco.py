@@ -47,12 +47,12 @@ def score_boxes(dataset: Dataset, detections: Detections) -> dict[str, Any]:
     }
 
 
-def corner_and_sides(box: list[float]) -> list[float]:
-    return [box[0], box[1], box[2] - box[0], box[3] - box[1]]
+def corner_and_sides(box: list[float]) -> tuple[float, float, float, float]:
+    return box[0], box[1], box[2] - box[0], box[3] - box[1]
 
 
 def _record(photo: int, label: int, box: list[float], **fields: float) -> dict[str, Any]:
-    bbox = corner_and_sides(box)
+    bbox = list(corner_and_sides(box))
     return {"image_id": photo, "category_id": label, "bbox": bbox, "area": bbox[2] * bbox[3], **fields}
 
 

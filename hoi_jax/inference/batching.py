@@ -15,7 +15,8 @@ from hoi_jax.devices import AXIS, make_mesh, shard
 from hoi_jax.modeling.layers import fold_norms
 from hoi_jax.structures import Weights
 
-Item, Tag = TypeVar("Item"), TypeVar("Tag")
+Item = TypeVar("Item")
+Tag = TypeVar("Tag")
 THREADS = min(os.cpu_count() or 1, 16)
 PATIENCE = 8
 """How many batches may pass before a rare canvas's photos are run without a full batch."""

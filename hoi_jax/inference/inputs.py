@@ -45,9 +45,13 @@ def list_inputs(inputs: Input | Iterable[Input]) -> list[Input]:
     return listed
 
 
+def _raise(error: OSError) -> None:
+    raise error
+
+
 def _in_folder(folder: Path) -> list[Input]:
     files: list[Path] = []
-    for parent, folders, names in os.walk(folder, onerror=lambda error: files.append(Path(error.filename))):
+    for parent, folders, names in os.walk(folder, onerror=_raise):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         files += [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
     known = SUFFIXES | VIDEO_SUFFIXES | _UNREADABLE_SUFFIXES

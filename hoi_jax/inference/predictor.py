@@ -57,8 +57,9 @@ class Predictor:
             if isinstance(frame, str):
                 yield Outcome(picture, None, frame)
             else:
+                width, height = frame.original
                 interactions = self.interactions(terms, frame, min_score)
-                yield Outcome(picture, Prediction(picture.name, *frame.original, interactions, picture.frame))
+                yield Outcome(picture, Prediction(picture.name, width, height, interactions, picture.frame))
 
     def prepare(self, image: RGB) -> tuple[Frame, Pixels]:
         frame = frame_for(image.shape[1], image.shape[0], self.run.config.images)

@@ -98,12 +98,13 @@ def _trial(run: Run, val: Dataset, counts: np.ndarray, true_boxes: bool) -> _Tri
     )
     tuned, paper = (judge(val, detections) for detections in found)
     everyone = np.ones((1, len(val.photos)))
-    aps = (float(resampled_ap(judgement, everyone)[0]) for judgement in (tuned, paper))
+    ap, at_paper_sigma = (float(resampled_ap(judgement, everyone)[0]) for judgement in (tuned, paper))
     return _Trial(
-        *aps,
+        ap,
+        at_paper_sigma,
         resampled_ap(tuned, counts),
         _log_likelihoods(oracle, truths),
-        run.inference.sigma,
+        run.inference.sigma or PAPER_SIGMA,
         run.record.seconds,
     )
 
@@ -123,7 +124,8 @@ def resampled_ap(
 
 def _log_likelihoods(oracle: Evaluator, truths: Dataset) -> dict[str, list[float]]:
     """The log-density of each true target given its true person, by role."""
-    vocabulary, found = oracle.run.record.vocabulary, {}
+    vocabulary = oracle.run.record.vocabulary
+    found: dict[str, list[float]] = {}
     roles = positions(truths.vocabulary.role_titles, vocabulary.role_titles)
     known = positions(truths.vocabulary.objects, vocabulary.objects) >= 0
     photos = [oracle.in_own_labels(photo, truths) for photo in truths.photos]

@@ -30,7 +30,7 @@ def check_density(head: type[Density], *, uses_features: bool = True, **options:
     weights |= density.fit([np.asarray(offsets[:, role]) for role in range(ROLES)])
 
     @functools.partial(jax.jit, static_argnums=0)
-    def call(method: str, weights: dict, features: jax.Array, offsets: jax.Array) -> jax.Array:
+    def call(method: str, weights: dict, features: jax.Array, offsets: jax.Array) -> Any:
         return density.apply({"params": unflatten_dict(weights, "/")}, features, offsets, method=method)
 
     for method in ("log_density", "loss"):

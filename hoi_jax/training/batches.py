@@ -83,7 +83,7 @@ class Batches:
 
 def _as_if_detected(photo: Photo, rng: np.random.Generator) -> ScoredBoxes:
     """The true boxes, shaken a little. If there are too many, those in an interaction come first."""
-    involved = photo.labelled.any(1)
+    involved = np.asarray(photo.labelled.any(1))
     involved[photo.pairs[:, 2]] = True
     boxes = box_ops.decode(rng.normal(0, LABEL_JITTER, photo.boxes.shape), photo.boxes)
     return ScoredBoxes(

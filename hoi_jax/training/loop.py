@@ -40,7 +40,9 @@ def run_steps(
         replicate(trainable, mesh), config
     )
     train_step = make_step(run.model, run.config, mesh)
-    flags = [shard(np.full(config.batch_size // jax.process_count(), value), mesh) for value in (False, True)]
+    flags: list = [
+        shard(np.full(config.batch_size // jax.process_count(), value), mesh) for value in (False, True)
+    ]
 
     with (
         contextlib.closing(Checkpoints(folder)) as checkpoints,
@@ -98,8 +100,8 @@ class _Monitor:
         report, config = jax.device_get(report), self._config
         self._checkpoints.raise_if_failed()
         self._raise_unless_finite(step, report)
-        for name, values in report.losses.items():
-            self._window[name].append(float(values.mean()))
+        for name, per_photo in report.losses.items():
+            self._window[name].append(float(per_photo.mean()))
         self._steps += 1
         if step % config.log_every == 0 or step == config.steps:
             losses = {name: float(np.mean(values)) for name, values in self._window.items()}

@@ -20,12 +20,13 @@ def photo_losses(model: InteractNet, example: Example, key: PRNGKeyArray, config
     """The unweighted losses by name, for a bound model."""
     photo, truth = example
     candidate_key, choice_key, density_key, anchor_key, box_key = jax.random.split(key, 5)
-    sampling, found = config.sampling, {}
+    sampling = config.sampling
     if isinstance(photo, Observation):
         seen = model.cast(photo)
         chosen = _choose(model, choice_key, seen.regions, truth, sampling)
         return _branch_losses(model, density_key, seen._replace(regions=chosen), truth, sampling)
 
+    found: Losses = {}
     maps = model.features(photo)
     weights, detector = config.loss_weights, model.detector
     learns = "detector" not in config.freeze

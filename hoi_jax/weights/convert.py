@@ -82,7 +82,8 @@ def convert(state: dict[str, np.ndarray], source: str, norm_epsilon: float | Non
         module, _, field = name.rpartition(".")
         if field != "num_batches_tracked" and module != "fc":  # `fc` is ImageNet's classifier.
             modules.setdefault(module, {})[field] = value.astype(np.float32, copy=False)
-    weights, unmatched = {}, []
+    weights: Weights = {}
+    unmatched = []
     for module, fields in modules.items():
         path = next(
             (found.expand(ours) for theirs, ours in _RULES if (found := theirs.fullmatch(module))), None
