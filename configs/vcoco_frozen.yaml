@@ -5,13 +5,12 @@ images: {short_side: 512, long_side: 853}
 model:
   hidden: 256
 train:
-  steps: 800
+  steps: 450
   optimizer: adamw
   learning_rate: 0.0005
   warmup_steps: 50
   decay: cosine
   weight_decay: 0.05
-  flip: false
   freeze: [detector]
   sampling: {candidates: 24, persons: 4, objects: 4}
 inference:

@@ -1,19 +1,24 @@
+# Beyond the paper: a frozen DETR-R50, and attention over the boxes' classes and places.
+#   hoi-jax train vcoco_plus data.root=v-coco --out runs/plus
 base: vcoco
-images: {short_side: 640, long_side: 1066}
 model:
   init: facebook/detr-resnet-50
   detector: {kind: detr, hidden: 2048, pool_size: 2, nms_iou: 0.5}
-  hidden: 128
-  interaction: attention
+  hidden: 64
+  interaction: {name: attention, options: {members: 6, appearance: false}}
 train:
   steps: 2000
   batch_size: 32
   optimizer: adamw
-  learning_rate: 0.001
+  learning_rate: 0.002
   warmup_steps: 100
   decay: cosine
-  weight_decay: 0.05
+  weight_decay: 0.3
   freeze: [detector]
-  sampling: {source: detections, persons: 3, objects: 20}
-inference:
-  sigma: null
+  scale: 0.8
+  labels_only_share: 0.875
+  sampling: {source: detections, persons: 2, objects: 16}
+inference:  # chosen on held-out training photos
+  sigma: 5
+  targets: 5
+  hidden_weight: 0.5

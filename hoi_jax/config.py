@@ -103,6 +103,7 @@ class TrainConfig(Section, frozen=True):
     clip_norm: Positive | None = None
     freeze: tuple[str, ...] = ("detector/backbone/stem", "detector/backbone/res2")
     flip: bool = True
+    scale: Annotated[float, Meta(ge=0.25, le=2)] = 1.0
     labels_only_share: Share = 0.5
     sampling: SamplingConfig = SamplingConfig()
     loss_weights: LossWeights = LossWeights()

@@ -75,12 +75,9 @@ def all_pairs_loss(
     logits: Float[Array, "persons boxes roles"],
     interacts: Bool[Array, "persons boxes roles"],
     counted: Bool[Array, "persons boxes roles"],
-    gamma: float = 0.0,
 ) -> Scalar:
-    """Focal loss `−(1 − p)^γ log p` (Lin et al., 2017) over true and false pairs, averaged over the persons."""
-    entropy = _binary_cross_entropy(logits, interacts, counted)
-    focus = jnp.maximum(-jnp.expm1(-entropy), 1e-6) ** gamma
-    return _total(focus * entropy, counted, per=counted.any((1, 2)))
+    """Binary cross-entropy, summed over true and false pairs alike and averaged over the persons."""
+    return _total(_binary_cross_entropy(logits, interacts, counted), counted, per=counted.any((1, 2)))
 
 
 def _binary_cross_entropy(logits: Array, labels: Array, mask: Array) -> Array:

@@ -36,7 +36,6 @@ class Observation(NamedTuple):
 
     regions: Regions
     size: Float[Array, "2"]
-    context: Float[Array, "cells channels"]
 
 
 class Truth(NamedTuple):

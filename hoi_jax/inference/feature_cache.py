@@ -69,7 +69,7 @@ class FeatureCache:
     def load(self, photo: Photo, flip: bool, slots: int | None = None) -> Observation:
         arrays = load_file(self.file(photo, flip))
         regions = Regions(*(arrays.get(field) for field in Regions._fields))
-        return Observation(fit_rows(regions, slots or self.slots), arrays["size"], arrays["context"])
+        return Observation(fit_rows(regions, slots or self.slots), arrays["size"])
 
     def build(self, views: Sequence[View]) -> None:
         """Compute the entries that are missing. An interrupted build carries on where it stopped."""
@@ -82,10 +82,7 @@ class FeatureCache:
         with progress_bar() as bar:
             results = batcher(batcher.put(self._weights), in_threads(load, missing))
             for view, seen in bar.track(results, len(missing), description="Caching features"):
-                arrays = take(seen.regions, seen.regions.valid)._asdict() | {
-                    "size": seen.size,
-                    "context": seen.context,
-                }
+                arrays = take(seen.regions, seen.regions.valid)._asdict() | {"size": seen.size}
                 content = save(
                     {name: np.ascontiguousarray(array) for name, array in arrays.items() if array is not None}
                 )
@@ -119,7 +116,7 @@ class FeatureCache:
             else:
                 seen = apply(model, weights, given, method=InteractNet.observe)
             regions = seen.regions._replace(features=seen.regions.features.astype(np.float16))
-            return Observation(regions, seen.size, seen.context.astype(np.float16))
+            return Observation(regions, seen.size)
 
         return observe, load
 

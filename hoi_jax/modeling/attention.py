@@ -2,7 +2,7 @@
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, Bool, Float
 
 from hoi_jax.modeling.layers import Dense
 
@@ -14,9 +14,8 @@ class Attention(nn.Module):
 
     @nn.compact
     def __call__(
-        self, queries: Tokens, keys: Tokens, values: Tokens, weight: Shaped[Array, " keys"] | None
+        self, queries: Tokens, keys: Tokens, values: Tokens, valid: Bool[Array, " keys"] | None
     ) -> Tokens:
-        """A key counts in proportion to its `weight`, which may be a mask."""
         dim = queries.shape[-1]
 
         def project(x: Tokens, name: str) -> Float[Array, "*rows heads tokens depth"]:
@@ -24,8 +23,8 @@ class Attention(nn.Module):
 
         q, k, v = project(queries, "query"), project(keys, "key"), project(values, "value")
         logits = jnp.matmul(q * (dim // self.heads) ** -0.5, k.mT, preferred_element_type=jnp.float32)
-        if weight is not None:
-            logits += jnp.where(weight > 0, jnp.log(weight.astype(jnp.float32)), -1e9)
+        if valid is not None:
+            logits = jnp.where(valid, logits, -1e9)
         mixed = nn.softmax(logits).astype(v.dtype) @ v
         return Dense(dim, name="out")(mixed.swapaxes(-2, -3).reshape(queries.shape))
 

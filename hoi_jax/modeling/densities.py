@@ -41,6 +41,11 @@ def per_role(outputs: Float[Array, "persons roles*k"], roles: int, *shape: int) 
     return outputs.reshape(len(outputs), 1, roles, *shape)
 
 
+def typical_offsets(offsets: list[Float[np.ndarray, "_ 4"]]) -> Float[np.ndarray, "roles 4"]:
+    """Each role's median. A mean that starts there has less to learn, which helps the rare roles."""
+    return np.array([np.median(seen, 0) if len(seen) else np.zeros(4) for seen in offsets])
+
+
 def log_mixture(offsets: Offsets, logits: Array, means: Array, scales: Array | float) -> PerRole:
     """Equation 5, for parameters that end in `(roles, components)` and `(roles, components, 4)`."""
     components = norm.logpdf(offsets[:, :, None, None], means, scales).sum(-1)
@@ -62,6 +67,9 @@ class Gaussian(Density):
     def loss(self, features: Features, offsets: Offsets) -> PerRole:
         return smooth_l1(self._error(features, offsets))
 
+    def fit(self, offsets: list[Float[np.ndarray, "_ 4"]]) -> dict[str, np.ndarray]:
+        return {"mean/bias": typical_offsets(offsets).ravel()}
+
 
 class Mixture(Density):
     """Appendix A: a mixture of diagonal Gaussians whose weights, means and scales are all predicted."""
@@ -79,6 +87,9 @@ class Mixture(Density):
         means = start + per_role(Output(4 * count, std=0.001, name="means")(features), *shape)
         scales = nn.softplus(per_role(Output(4 * count, std=0.001, name="scales")(features), *shape))
         return log_mixture(offsets, logits, means, self.min_scale + scales)
+
+    def fit(self, offsets: list[Float[np.ndarray, "_ 4"]]) -> dict[str, np.ndarray]:
+        return {"means/bias": typical_offsets(offsets).repeat(self.components, 0).ravel()}
 
 
 class Clusters(Density):

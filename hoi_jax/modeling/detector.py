@@ -15,7 +15,7 @@ from hoi_jax.structures import Regions, take
 
 class Detector(Protocol):
     def features(self, image: Float[Array, "rows columns 3"], size: Float[Array, "2"]) -> list[Maps]:
-        """The feature maps that the other methods read. The last one describes the whole photo."""
+        """The feature maps that the other methods read."""
 
     def detect(self, maps: list[Maps], size: Float[Array, "2"]) -> Regions:
         """Boxes by falling score, labelled with the vocabulary's objects, perhaps with an embedding each."""

@@ -1,6 +1,6 @@
 """Interaction heads, which score person × box × verb. These are the paper's."""
 
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -30,6 +30,8 @@ class PairLogits(NamedTuple):
     roles: Float[Array, "persons boxes roles"]
     verbs: Float[Array, "persons boxes verbs"] | None = None
     hidden: Float[Array, "persons roles"] | None = None
+    members: tuple[Any, ...] = ()
+    """For an ensemble, each member's own logits."""
 
 
 class PairLabels(NamedTuple):

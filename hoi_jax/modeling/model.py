@@ -7,7 +7,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax.traverse_util import unflatten_dict
-from jaxtyping import Array, Float
 
 from hoi_jax.config import ModelConfig
 from hoi_jax.modeling.densities import Density
@@ -20,12 +19,9 @@ from hoi_jax.modeling.layers import Maps, Output
 from hoi_jax.modeling.resnet import normalise
 from hoi_jax.modeling.trunks import make_trunk
 from hoi_jax.ops import boxes as box_ops
-from hoi_jax.ops.roi_align import roi_align
 from hoi_jax.ops.sampling import best
 from hoi_jax.structures import Observation, Pixels, Regions, Terms, Weights, take
 from hoi_jax.vocabulary import Vocabulary
-
-CONTEXT_GRID = 6
 
 
 class HumanCentricBranch(nn.Module):
@@ -117,15 +113,7 @@ class InteractNet(nn.Module):
 
     def describe(self, maps: list[Maps], pixels: Pixels, regions: Regions) -> Observation:
         regions = regions._replace(features=self.detector.pool(maps, regions.boxes))
-        return Observation(regions, pixels.size, self.context(maps, pixels))
-
-    def context(self, maps: list[Maps], pixels: Pixels) -> Float[Array, "cells channels"]:
-        """The last feature map, pooled over the whole photo."""
-        stride = -(-len(pixels.image) // len(maps[-1]))
-        whole = jnp.concatenate([jnp.zeros(2), pixels.size])[None]
-        return roi_align(maps[-1:], (stride,), whole, jnp.zeros(1, int), CONTEXT_GRID).reshape(
-            CONTEXT_GRID**2, -1
-        )
+        return Observation(regions, pixels.size)
 
     def cast(self, seen: Observation) -> Observation:
         """Cached features are float16."""

@@ -1,8 +1,13 @@
-"""An interaction head after the two-stage systems that followed the paper, such as UPT (Zhang et al., 2022)."""
+"""An interaction head after the two-stage systems that followed the paper, such as UPT (Zhang et al., 2022).
+
+It learns from false pairs as well as true ones, and chiefly from the classes and places of the boxes, so
+it can also learn from labels that have no photos.
+"""
 
 from typing import ClassVar
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -12,116 +17,117 @@ from hoi_jax.modeling.interactions import ACTION_PRIOR, InteractionHead, PairLab
 from hoi_jax.modeling.layers import Dense, Output
 from hoi_jax.ops import boxes as box_ops
 from hoi_jax.structures import Observation, Regions
+from hoi_jax.vocabulary import Vocabulary
 
-PAIR_PRIOR = -2.5
 HEADS = 4
+LAYERS = 2
+APPEARANCE_DROPOUT = 0.3
+
+
+class Member(nn.Module):
+    """Each person sees the photo as a set of tokens, one for each box and one for themselves."""
+
+    vocabulary: Vocabulary
+    dim: int
+
+    @nn.compact
+    def __call__(
+        self,
+        persons: Float[Array, "persons traits"],
+        boxes: Float[Array, "boxes traits"],
+        geometry: Float[Array, "persons boxes features"],
+        regions: Regions,
+    ) -> PairLogits:
+        vocabulary = self.vocabulary
+        classes = nn.Embed(
+            len(vocabulary.objects), self.dim, embedding_init=nn.initializers.normal(0.7), name="classes"
+        )
+        own = Dense(self.dim, name="person")(persons)[:, None]
+        pairs = own + Dense(self.dim, name="box")(boxes) + classes(regions.labels)
+        pairs += Dense(self.dim, name="geometry2")(nn.relu(Dense(self.dim, name="geometry1")(geometry)))
+        x, valid = jnp.concatenate([own, pairs], 1), jnp.append(True, regions.valid)
+        for i in range(LAYERS):
+            y = layer_norm(x, f"attention_norm{i}")
+            x += Attention(HEADS, name=f"attention{i}")(y, y, y, valid)
+            x += FeedForward(2 * self.dim, name=f"mlp{i}")(layer_norm(x, f"mlp_norm{i}"))
+        x = layer_norm(x, "norm")
+        actions = Output(len(vocabulary.verbs), bias=ACTION_PRIOR, name="actions")(x[:, 0])
+        roles = Output(len(vocabulary.roles), bias=ACTION_PRIOR, name="roles")(x)
+        roles += actions[:, None, vocabulary.verb_of_role]
+        # The person's own token stands for "no visible target".
+        return PairLogits(actions, roles[:, 1:], hidden=roles[:, 0])
 
 
 class PairAttention(InteractionHead):
-    """Each person sees the photo as a set of tokens, one for each box and one for themselves."""
+    """The mean logits of a few small transformers, each trained on its own loss.
 
+    With `appearance`, each box also brings the detector's embedding or, failing that, its pooled features.
+    """
+
+    members: int = 1
     dim: int = 96
-    layers: int = 2
-    dropout: float = 0.3
-    gamma: float = 0.0
-    off: str = ""
+    appearance: bool = True
 
     every_pair: ClassVar[bool] = True
 
     @nn.compact
     def __call__(self, persons: Persons, seen: Observation, train: bool) -> PairLogits:
-        off = self.off.split(",")
-        boxes, people, verb_of_role = seen.regions, persons.regions, self.vocabulary.verb_of_role
-        drop = nn.Dropout(self.dropout, deterministic=not train)
-        person = self._describe(
-            people, None if "personfeat" in off else persons.features, seen.size, drop, "person"
-        )
-        box = self._describe(
-            boxes, None if "boxfeat" in off else self.trunk(boxes.features), seen.size, drop, "box"
-        )
-        if "class" not in off:
-            box += nn.Embed(
-                len(self.vocabulary.objects),
-                self.dim,
-                name="classes",
-                embedding_init=nn.initializers.normal(0.7),
-            )(boxes.labels)
-        if "context" not in off:
-            ctx = seen.context.astype(jnp.float32)
-            person += Dense(self.dim, name="context")(drop(ctx.mean(0)))
-        if "+xattn" in off:
-            ctx = drop(seen.context.astype(jnp.float32))
-            ctx = Dense(self.dim)(ctx) + self.param("pos", nn.initializers.normal(0.3), (len(ctx), self.dim))
-            person += Attention(HEADS)(layer_norm(person, "q"), ctx, ctx, None)
-        pairs = box + person[:, None]
-        if "geometry" not in off:
-            geometry = pair_geometry(people, boxes, self.vocabulary.person)
-            pairs += Dense(self.dim, name="geometry2")(nn.relu(Dense(self.dim, name="geometry1")(geometry)))
-        x, valid = jnp.concatenate([person[:, None], pairs], 1), jnp.append(True, boxes.valid)
-        for i in range(self.layers):
-            if "attention" not in off:
-                y = layer_norm(x, f"attention_norm{i}")
-                x += Attention(HEADS, name=f"attention{i}")(y, y, y, valid)
-            x += FeedForward(2 * self.dim, name=f"mlp{i}")(layer_norm(x, f"mlp_norm{i}"))
-        x = layer_norm(x, "norm")
-        actions = Output(len(self.vocabulary.verbs), bias=ACTION_PRIOR, name="actions")(x[:, 0])
-        roles = Output(len(verb_of_role), bias=PAIR_PRIOR, name="roles")(x) + actions[:, None, verb_of_role]
-        return PairLogits(actions, roles[:, 1:], hidden=roles[:, 0])
+        def traits(regions: Regions) -> Float[Array, "boxes traits"]:
+            if not self.appearance:
+                return box_traits(regions, seen.size)
+            looks = self.trunk(regions.features) if regions.embedding is None else regions.embedding
+            looks = nn.Dropout(APPEARANCE_DROPOUT, deterministic=not train)(looks)
+            return jnp.concatenate([box_traits(regions, seen.size), looks], 1)
 
-    def _describe(self, regions, features, size, drop, name):
-        place = regions.boxes / jnp.tile(size, 2)
-        log_sides = jnp.log(box_ops.sizes(regions.boxes) / size.max() + 0.01)
-        parts = [
-            4 * place - 2,
-            log_sides + 1.5,
-            2 * (log_sides[:, :1] - log_sides[:, 1:]),
-            2 * regions.scores[:, None],
-            (regions.scores > 0)[:, None],
-        ]
-        x = Dense(self.dim, name=f"{name}_place")(jnp.concatenate(parts, 1))
-        if features is not None:
-            x += Dense(self.dim, name=f"{name}_features")(drop(features.astype(jnp.float32)))
-        if regions.embedding is not None and "embedding" not in self.off.split(","):
-            x += Dense(self.dim, nn.initializers.normal(0.01), name=f"{name}_embedding")(
-                drop(regions.embedding)
-            )
-        return x
+        geometry = pair_geometry(persons.regions, seen.regions, self.vocabulary.person)
+        inputs = traits(persons.regions), traits(seen.regions), geometry, seen.regions
+        members = tuple(
+            Member(self.vocabulary, self.dim, name=f"member{i}")(*inputs) for i in range(self.members)
+        )
+        return jax.tree.map(lambda *logits: sum(logits) / self.members, *members)._replace(members=members)
 
     def loss(self, logits: PairLogits, labels: PairLabels) -> losses.Scalar:
-        assert logits.hidden is not None
-        labelled = labels.labelled[:, None, self.vocabulary.verb_of_role]
-        counted = labelled & jnp.append(True, labels.box_valid)[:, None]
-        if "negatives" in self.off.split(","):
-            counted &= jnp.concatenate([labels.hidden[:, None] | True, labels.roles], 1).any(
-                -1, keepdims=True
-            )
-        pairs = losses.all_pairs_loss(
-            jnp.concatenate([logits.hidden[:, None], logits.roles], 1),
-            jnp.concatenate([labels.hidden[:, None], labels.roles], 1),
-            counted,
-            self.gamma,
+        wanted = jnp.concatenate([labels.hidden[:, None], labels.roles], 1)
+        counted = (
+            labels.labelled[:, None, self.vocabulary.verb_of_role]
+            & jnp.append(True, labels.box_valid)[:, None]
         )
-        return pairs + losses.action_loss(logits.actions, labels.actions, labels.labelled)
+
+        def of_member(own: PairLogits) -> losses.Scalar:
+            assert own.hidden is not None
+            pairs = losses.all_pairs_loss(
+                jnp.concatenate([own.hidden[:, None], own.roles], 1), wanted, counted
+            )
+            return pairs + losses.action_loss(own.actions, labels.actions, labels.labelled)
+
+        return jnp.stack([of_member(member) for member in logits.members]).mean()
 
 
-def pair_geometry(
-    persons: Regions, boxes: Regions, person_label: int
-) -> Float[Array, "persons boxes features"]:
+def box_traits(regions: Regions, size: Float[Array, "2"]) -> Float[Array, "boxes 9"]:
+    """Each box's place, shape and score, at about unit scale. A box from labels alone has a score of 0."""
+    log_sides = jnp.log(box_ops.sizes(regions.boxes) / size.max() + 0.01)
+    aspect, scores = log_sides[:, :1] - log_sides[:, 1:], regions.scores[:, None]
+    return jnp.concatenate(
+        [4 * regions.boxes / jnp.tile(size, 2) - 2, log_sides + 1.5, 2 * aspect, 2 * scores, scores > 0], 1
+    )
+
+
+def pair_geometry(persons: Regions, boxes: Regions, person_label: int) -> Float[Array, "persons boxes 22"]:
     """Where each box lies from each person, and whether someone else is better placed to have it."""
     human, box = persons.boxes[:, None], boxes.boxes[None]
     offsets = jnp.arcsinh(2 * box_ops.encode(box, human))
     corners = jnp.arcsinh(
         2 * (box - jnp.tile(box_ops.centres(human), 2)) / jnp.tile(box_ops.sizes(human) + 1, 2)
     )
-    shared = box_ops.intersection(human, box)
-    overlap = box_ops.iou(human, box)
-    near = _nearness(human, box)
-    is_rival = (
-        boxes.valid & (boxes.labels == person_label) & ((boxes.scores > 0.5) | (boxes.scores == 0))
-    ) & (overlap < 0.5)
-    others = _nearness(boxes.boxes[:, None], box) * (1 - jnp.eye(len(boxes.boxes)))
-    rival = jnp.where(is_rival[:, :, None], others, 0).max(1)
-    single = [
+    waves = jnp.concatenate([offsets[..., :2] * frequency for frequency in (2, 4)], -1)
+    shared, overlap, near = box_ops.intersection(human, box), box_ops.iou(human, box), _nearness(human, box)
+
+    trusted = boxes.valid & ((boxes.scores > 0.5) | (boxes.scores == 0))
+    is_rival = trusted & (boxes.labels == person_label) & (overlap < 0.5)
+    between_boxes = _nearness(boxes.boxes[:, None], box) * (1 - jnp.eye(len(boxes.boxes)))
+    rival = jnp.where(is_rival[:, :, None], between_boxes, 0).max(1)
+
+    shares = [
         overlap,
         shared / (box_ops.area(box) + 1),
         shared / (box_ops.area(human) + 1),
@@ -129,10 +135,9 @@ def pair_geometry(
         rival,
         near - rival,
     ]
-    waves = jnp.concatenate([offsets[..., :2] * frequency for frequency in (2, 4)], -1)
-    return jnp.concatenate([offsets, corners, 3 * jnp.stack(single, -1), jnp.sin(waves), jnp.cos(waves)], -1)
+    return jnp.concatenate([offsets, corners, 3 * jnp.stack(shares, -1), jnp.sin(waves), jnp.cos(waves)], -1)
 
 
-def _nearness(human: Array, box: Array) -> Array:
+def _nearness(human: box_ops.Boxes, box: box_ops.Boxes) -> Float[Array, "..."]:
     distance = jnp.linalg.norm(box_ops.centres(box) - box_ops.centres(human), axis=-1)
     return 1 / (1 + distance / jnp.sqrt(box_ops.area(human) + 1))

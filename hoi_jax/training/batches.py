@@ -75,7 +75,7 @@ class Batches:
             regions = regions._replace(
                 scores=blank.scores, embedding=blank.embedding, features=blank.features
             )
-            return Example(Observation(regions, np.array(frame.size, np.float32), self._blank.context), truth)
+            return Example(Observation(regions, np.array(frame.size, np.float32)), truth)
         if self._cache:
             return Example(self._cache.load(photo, flip, self._box_slots), truth)
         return Example(load_pixels(photo, frame, self._config.model.detector.detections), truth)

@@ -50,7 +50,7 @@ def photo_losses(model: InteractNet, example: Example, key: PRNGKeyArray, config
     else:
         pooled = detector.pool(maps, boxes)
     if model.config.branches:
-        seen = Observation(chosen._replace(features=pooled), photo.size, model.context(maps, photo))
+        seen = Observation(chosen._replace(features=pooled), photo.size)
         found |= _branch_losses(model, density_key, seen, truth, sampling)
     return found
 

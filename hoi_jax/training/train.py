@@ -4,11 +4,10 @@ import contextlib
 
 import jax
 import msgspec
-import numpy as np
 from etils import epath
 
 from hoi_jax import runs
-from hoi_jax.config import PAPER_SIGMA, Config
+from hoi_jax.config import PAPER_SIGMA, Config, ImageConfig
 from hoi_jax.config_files import settings_of
 from hoi_jax.console import note
 from hoi_jax.devices import cache_compilations, is_chief, join_cluster, on_chief
@@ -138,13 +137,13 @@ def _resume(folder: epath.Path, config: Config, splits: Splits, code: str | None
 
 def _start(folder: epath.Path, config: Config, splits: Splits, code: str | None) -> Run:
     vocabulary = splits.train.vocabulary
-    model, weights, origin = initialise(config, vocabulary, code)
+    fitted = {}
     if config.model.branches:
         labels = flatten(splits.train)
         offsets = encode(labels.boxes[labels.pair_target], labels.boxes[labels.pair_person])
         density = make_density(config.model.density, len(vocabulary.roles), code)
         fitted = density.fit([offsets[labels.pair_role == role] for role in range(len(vocabulary.roles))])
-        weights |= {f"human/density/{path}": np.asarray(value, np.float32) for path, value in fitted.items()}
+    model, weights, origin = initialise(config, vocabulary, code, fitted)
     trainable, frozen = split_frozen(weights, config.train)
     if not trainable and config.train.steps:
         raise UserError("train.freeze leaves nothing to train")
@@ -185,8 +184,12 @@ def _fit(folder: epath.Path, run: Run, splits: Splits, evaluator: Evaluator) -> 
     trained, seconds = split_frozen(run.weights, config.train)[0], 0.0
     if config.train.steps:
         every_pair = INTERACTIONS[config.model.interaction.name].every_pair
-        cache = FeatureCache(run, candidates=not every_pair) if uses_cache(config) else None
-        batches = Batches(run, splits, cache, config.train.sampling.objects if every_pair else None)
+        sides = (
+            round(side * config.train.scale) for side in (config.images.short_side, config.images.long_side)
+        )
+        scaled = run.with_record(config=msgspec.structs.replace(config, images=ImageConfig(*sides)))
+        cache = FeatureCache(scaled, candidates=not every_pair) if uses_cache(config) else None
+        batches = Batches(scaled, splits, cache, config.train.sampling.objects if every_pair else None)
         trained, log = run_steps(run, batches, folder, evaluate, live=cache is None)
         seconds = sum(entry.get("seconds", 0) for entry in log.entries)
     finished = tuned(trained).with_record(seconds=round(seconds, 1))

@@ -54,8 +54,9 @@ def read_source(config: ModelConfig) -> Source:
 
 
 def initialise(
-    config: Config, vocabulary: Vocabulary, density_code: str | None = None
+    config: Config, vocabulary: Vocabulary, density_code: str | None = None, fitted: Weights | None = None
 ) -> tuple[InteractNet, Weights, Origin]:
+    """`fitted` is what the density head made of the training offsets."""
     source = read_source(config.model)
     known = source.classes or ("",)
     added = tuple(
@@ -73,6 +74,13 @@ def initialise(
     shapes = weight_shapes(model)
     kept = _inherit(model, shapes, source)
     weights = _new_weights(model, [path for path in shapes if path not in kept], config.seed) | kept
+    for name, value in (fitted or {}).items():
+        if shapes.get(path := f"human/density/{name}") != np.shape(value):
+            raise UserError(
+                f"model.density: `fit` gives {name!r} of {np.shape(value)}, and the head has no such parameter"
+            )
+        if path not in kept or "fixed_" in name:  # What was trained is kept.
+            weights[path] = np.asarray(value, np.float32)
     if source.classes and added:
         for path in weights.keys() - kept.keys():
             if _is_class_layer(path):  # The classes that the detector knew keep their columns.

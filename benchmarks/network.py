@@ -1,0 +1,102 @@
+"""Inference and a training step beside PyTorch, on whichever device is there, with the inputs already on it.
+
+python benchmarks/network.py DETECTOR.safetensors
+"""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs the GPU too.
+
+import jax
+import numpy as np
+import peer
+from common import examples, median_seconds, sample
+
+from hoi_jax.config import Config
+from hoi_jax.config_files import load_config
+from hoi_jax.devices import cache_compilations, make_mesh, replicate, shard
+from hoi_jax.inference.batching import map_over_photos, stack
+from hoi_jax.modeling.layers import fold_norms
+from hoi_jax.modeling.model import apply
+from hoi_jax.structures import Example
+from hoi_jax.training.optimizer import split_frozen
+from hoi_jax.training.step import initial_state, make_step
+from hoi_jax.weights.initial import initialise
+
+MESH = make_mesh(jax.devices()[:1])
+ON_CPU = jax.default_backend() == "cpu"
+RPN_FROZEN = [
+    "train.freeze=[detector/backbone/stem, detector/backbone/res2, detector/rpn]",
+    "train.loss_weights={rpn_objectness: 0, rpn_box: 0}",
+]
+
+
+def inference(config: Config, batch: list[Example]) -> Callable[[], object]:
+    model, weights, _ = initialise(config, sample("sample_all_actions").vocabulary)
+    mapped = map_over_photos(functools.partial(apply, model), MESH)
+    given = replicate(fold_norms(weights), MESH), shard(stack(batch).input, MESH)
+    return lambda: jax.block_until_ready(mapped(*given))
+
+
+def training(config: Config, batch: list[Example]) -> Callable[[], object]:
+    model, weights, _ = initialise(config, sample().vocabulary)
+    trainable, frozen = replicate(split_frozen(weights, config.train), MESH)
+    state, given = (
+        replicate(initial_state(trainable, config.train), MESH),
+        shard((stack(batch), np.zeros(len(batch), bool)), MESH),
+    )
+    step = make_step(model, config, MESH).lower(state, frozen, *given).compile()
+    memory, size = step.memory_analysis(), sum(value.nbytes for value in trainable.values())
+    print(
+        f"  step memory {(memory.temp_size_in_bytes + memory.argument_size_in_bytes) / 1e9:.1f} GB, gradient {size / 1e6:.0f} MB"
+    )
+
+    def run() -> None:
+        nonlocal state
+        state, _ = jax.block_until_ready(step(state, frozen, *given))
+
+    return run
+
+
+def main(detector: str) -> None:
+    cache_compilations()
+    print(jax.devices()[0].device_kind, f"jax {jax.__version__}, torch {peer.torch.__version__}")
+    one, many = (1, 2) if ON_CPU else (1, 16)
+    cases = [
+        ("inference", "vcoco", [], one, inference, peer.inference),
+        (
+            "vcoco_plus inference, against DETR alone",
+            "vcoco_plus",
+            [],
+            one if ON_CPU else many,
+            inference,
+            peer.detr,
+        ),
+        ("training", "vcoco", [], 2, training, peer.training),
+    ]
+    if not ON_CPU:
+        cases += [
+            ("inference", "vcoco", [], many, inference, peer.inference),
+            ("training", "vcoco", [], many, training, peer.training),
+            ("training, our RPN frozen", "vcoco", RPN_FROZEN, many, training, peer.training),
+        ]
+    for title, name, overrides, size, ours, theirs in cases:
+        config = load_config(
+            name, [*overrides, f"train.batch_size={size}", *[f"model.init={detector}"] * (name == "vcoco")]
+        )
+        batch = examples(config, size)
+        print(f"{title}, batch {size}")
+        contenders = ours(config, batch), theirs(config, batch, False), theirs(config, batch, True)
+        seconds = median_seconds(*contenders, repeats=(3 if ours is training else 7) if ON_CPU else 20)
+        for who, took in zip(("hoi-jax", "PyTorch float32", "PyTorch bfloat16"), seconds, strict=True):
+            print(
+                f"  {who:17}{1000 * took:9.1f} ms{size / took:8.1f} images/s{took / seconds[0]:7.2f} × our time",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
