@@ -36,21 +36,15 @@ def bfloat16(detector: str, count: int) -> None:
     same = []
     for exact, rough in zip(*found, strict=True):
         exact = take(exact, exact.valid & (exact.scores > 0.5))
-        close = (pairwise_iou(exact.boxes, rough.boxes) >= 0.9) & (
-            np.abs(exact.scores[:, None] - rough.scores) <= 0.03
-        )
+        close = (pairwise_iou(exact.boxes, rough.boxes) >= 0.9) & (np.abs(exact.scores[:, None] - rough.scores) <= 0.03)
         same += (close & rough.valid & (exact.labels[:, None] == rough.labels)).any(1).tolist()
-    print(
-        f"bfloat16 finds {100 * np.mean(same):.1f}% of float32's {len(same)} boxes above 0.5 in {len(photos)} photos"
-    )
+    print(f"bfloat16 finds {100 * np.mean(same):.1f}% of float32's {len(same)} boxes above 0.5 in {len(photos)} photos")
 
 
 def losses(detector: str, count: int = 24) -> None:
     config = load_config("coco_detector", [SIZE, f"model.init={detector}", "train.sampling.boxes=64"])
     run, theirs = open_run(detector, ["model.dtype=float32"]), peer.faster_rcnn(config).train()
-    ours = jax.jit(
-        lambda weights, *given: apply(run.model, weights, *given, config.train, method=photo_losses)
-    )
+    ours = jax.jit(lambda weights, *given: apply(run.model, weights, *given, config.train, method=photo_losses))
     weights, rows = jax.device_put(run.weights), []
     peer.torch.manual_seed(0)
     for seed, example in enumerate(examples(config, count)):
@@ -60,9 +54,7 @@ def losses(detector: str, count: int = 24) -> None:
         rows.append([(float(own[name]), float(other[their_name])) for name, their_name in THEIRS.items()])
     print(f"Mean losses on {count} photos: ours, torchvision's, and the standard error of their difference")
     for name, (own, other) in zip(THEIRS, np.transpose(rows, (1, 2, 0)), strict=True):
-        print(
-            f"  {name:16}{own.mean():8.4f}{other.mean():8.4f}{np.std(own - other, ddof=1) / count**0.5:8.4f}"
-        )
+        print(f"  {name:16}{own.mean():8.4f}{other.mean():8.4f}{np.std(own - other, ddof=1) / count**0.5:8.4f}")
 
 
 if __name__ == "__main__":

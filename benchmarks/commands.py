@@ -21,9 +21,7 @@ from hoi_jax.data.photos import load_photo
 def run(*arguments: object) -> tuple[float, float]:
     """The seconds and peak gigabytes of a command."""
     start = time.perf_counter()
-    process = subprocess.Popen(
-        [sys.executable, "-m", "hoi_jax", *map(str, arguments)], stdout=subprocess.DEVNULL
-    )
+    process = subprocess.Popen([sys.executable, "-m", "hoi_jax", *map(str, arguments)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, arguments
     return time.perf_counter() - start, usage.ru_maxrss / 1e6
@@ -54,23 +52,13 @@ def main(detector: str, work: Path) -> None:
     write_photos(work, (few, many))
     val, one = ("--data", VCOCO, "--split", "val_labels"), work / f"{few}/0.jpg"
     subprocess.run(
-        [sys.executable, SHARED / "tools/make_detections.py", "vcoco", VCOCO, "val_labels", work / "r.pkl"],
-        check=True,
+        [sys.executable, SHARED / "tools/make_detections.py", "vcoco", VCOCO, "val_labels", work / "r.pkl"], check=True
     )
     show("--help", "--help")
     show("score, val_labels", "score", work / "r.pkl", *val)
     show("report, val_labels", "report", work / "r.pkl", *val, "--out", work / "report.html")
     show("check, sample_train", "check", "--data", VCOCO, "--split", "sample_train")
-    show(
-        "prepare, sample_train",
-        "prepare",
-        "--data",
-        VCOCO,
-        "--split",
-        "sample_train",
-        "--out",
-        work / "prepared",
-    )
+    show("prepare, sample_train", "prepare", "--data", VCOCO, "--split", "sample_train", "--out", work / "prepared")
     run("predict", one)
     show("predict, one photo", "predict", one, "--draw", work / "drawn")
     show(f"predict, a video of {few} frames, drawn", "predict", work / "clip.mp4", "--draw", work / "drawn")
@@ -80,16 +68,12 @@ def main(detector: str, work: Path) -> None:
     run("train", "vcoco", *settings, "--out", work / "run")
     for name, model in (("bundled", ()), ("vcoco", ("--model", work / "run"))):
         run("predict", one if on_cpu else work / str(few), *model)
-        short, long = (
-            show(f"predict, {n} photos, {name}", "predict", work / str(n), *model) for n in (few, many)
-        )
+        short, long = (show(f"predict, {n} photos, {name}", "predict", work / str(n), *model) for n in (few, many))
         print(f"  {(many - few) / (long - short):.1f} images/s from JPEG files, once started")
     if not on_cpu:
         show("eval, sample_val", "eval", "--model", work / "run", "--data", VCOCO, "--split", "sample_val")
         log = [json.loads(line) for line in (work / "run/log.jsonl").read_text().splitlines()]
-        rate, wait = (
-            np.median([entry[key] for entry in log]) for key in ("images_per_second", "input_wait_seconds")
-        )
+        rate, wait = (np.median([entry[key] for entry in log]) for key in ("images_per_second", "input_wait_seconds"))
         print(f"train from JPEG files: {rate:.0f} images/s, waiting {wait:.2f} s for input in 20 steps")
 
 

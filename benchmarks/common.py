@@ -27,10 +27,7 @@ def examples(config: Config, count: int) -> list[Example]:
     """Photos of 640 × 480, which the paper's recipe makes 1067 × 800."""
     photos = [photo for photo in sample().photos if (photo.width, photo.height) == (640, 480)]
     frame, slots = frame_of(photos[0], config.images), Slots.fitting(photos)
-    return [
-        Example(load_pixels(photo, frame, 0), to_truth(photo, frame, slots))
-        for photo in np.resize(photos, count)
-    ]
+    return [Example(load_pixels(photo, frame, 0), to_truth(photo, frame, slots)) for photo in np.resize(photos, count)]
 
 
 def median_seconds(*contenders: Callable[[], object], repeats: int) -> list[float]:

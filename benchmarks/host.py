@@ -44,16 +44,11 @@ def time_scoring(hico, count: int) -> None:
     """A third of the detections are shaken true pairs, and the others have a random class."""
     labels = flatten(hico)
     pair = RNG.integers(len(labels.pair_role), size=count)
-    label = np.where(
-        RNG.random(count) < 1 / 3, pair_classes(hico, labels)[pair], RNG.integers(600, size=count)
-    )
+    label = np.where(RNG.random(count) < 1 / 3, pair_classes(hico, labels)[pair], RNG.integers(600, size=count))
     boxes = (
-        labels.boxes[rows[pair]] + RNG.normal(0, 15, (count, 4))
-        for rows in (labels.pair_person, labels.pair_target)
+        labels.boxes[rows[pair]] + RNG.normal(0, 15, (count, 4)) for rows in (labels.pair_person, labels.pair_target)
     )
-    found = Detections(
-        class_titles(hico), labels.photo[labels.pair_person[pair]], label, *boxes, RNG.random(count)
-    )
+    found = Detections(class_titles(hico), labels.photo[labels.pair_person[pair]], label, *boxes, RNG.random(count))
     (seconds,) = median_seconds(lambda: score(hico, found), repeats=1)
     print(f"HICO-DET, both settings, {count:,} detections: {seconds:.2f} s")
 

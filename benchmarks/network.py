@@ -50,9 +50,8 @@ def training(config: Config, batch: list[Example]) -> Callable[[], object]:
     )
     step = make_step(model, config, MESH).lower(state, frozen, *given).compile()
     memory, size = step.memory_analysis(), sum(value.nbytes for value in trainable.values())
-    print(
-        f"  step memory {(memory.temp_size_in_bytes + memory.argument_size_in_bytes) / 1e9:.1f} GB, gradient {size / 1e6:.0f} MB"
-    )
+    peak = memory.temp_size_in_bytes + memory.argument_size_in_bytes
+    print(f"  step memory {peak / 1e9:.1f} GB, gradient {size / 1e6:.0f} MB")
 
     def run() -> None:
         nonlocal state
@@ -67,14 +66,7 @@ def main(detector: str) -> None:
     one, many = (1, 2) if ON_CPU else (1, 16)
     cases = [
         ("inference", "vcoco", [], one, inference, peer.inference),
-        (
-            "vcoco_plus inference, against DETR alone",
-            "vcoco_plus",
-            [],
-            one if ON_CPU else many,
-            inference,
-            peer.detr,
-        ),
+        ("vcoco_plus inference, against DETR alone", "vcoco_plus", [], one if ON_CPU else many, inference, peer.detr),
         ("training", "vcoco", [], 2, training, peer.training),
     ]
     if not ON_CPU:

@@ -64,9 +64,7 @@ def inference(config: Config, examples: Sequence[Example], bfloat16: bool) -> Ca
 def training(config: Config, examples: Sequence[Example], bfloat16: bool) -> Callable[[], None]:
     model, batch = faster_rcnn(config).train(), inputs(examples)
     model.to(memory_format=torch.channels_last if bfloat16 else torch.contiguous_format)
-    optimizer = torch.optim.SGD(
-        [p for p in model.parameters() if p.requires_grad], 1e-5, 0.9, weight_decay=1e-4
-    )
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 1e-5, 0.9, weight_decay=1e-4)
 
     def step() -> None:
         optimizer.zero_grad()

@@ -18,3 +18,4 @@ inference:
   per_class: true
   targets: 3
   hidden_weight: 0  # the benchmark has no hidden targets
+  min_score: null

@@ -1,6 +1,9 @@
 """The command line. Each command imports what it needs, so that `--help` and `score` do without jax."""
 
+import ctypes
+import importlib.util
 import os
+import platform
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,23 +25,18 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Overrides = Annotated[
-    list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, such as train.steps=100.")
-]
+Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, such as train.steps=100.")]
 Data = Annotated[str, Option(help="A data set's folder, or a label file.")]
 Split = Annotated[str | None, Option(help="The split's name. A label file needs none.")]
 Model = Annotated[str | None, Option(help="A run folder. The default is the bundled model.")]
 Json = Annotated[str | None, Option(help="Write the scores to this file.")]
 TrueBoxes = Annotated[bool, Option("--true-boxes", help="Use the labelled boxes in place of the detector's.")]
-TrustCode = Annotated[
-    bool, Option("--trust-code", help="Run the density head's code that the run folder holds.")
-]
+TrustCode = Annotated[bool, Option("--trust-code", help="Run the density head's code that the run folder holds.")]
 
 
 @app.command()
 def demo(
-    overrides: Overrides = None,
-    out: Annotated[Path, Option(help="The folder to write to.")] = Path("runs/demo"),
+    overrides: Overrides = None, out: Annotated[Path, Option(help="The folder to write to.")] = Path("runs/demo")
 ) -> None:
     """Train, score and draw on generated scenes. Needs no download."""
     from hoi_jax import commands
@@ -48,9 +46,7 @@ def demo(
 
 @app.command()
 def train(
-    config: Annotated[
-        str, Argument(help="A YAML file or a shipped config, such as vcoco. Join several with +.")
-    ],
+    config: Annotated[str, Argument(help="A YAML file or a shipped config, such as vcoco. Join several with +.")],
     out: Annotated[str, Option(help="The run folder. The same command again resumes.")],
     overrides: Overrides = None,
 ) -> None:
@@ -84,9 +80,7 @@ def evaluate(
     from hoi_jax.devices import is_chief
     from hoi_jax.evaluation import write_results
 
-    dataset, detections, scores = commands.evaluate(
-        model, data, split, overrides or (), true_boxes, trust_code
-    )
+    dataset, detections, scores = commands.evaluate(model, data, split, overrides or (), true_boxes, trust_code)
     if is_chief():
         _show(scores, json, dataset.file)
         if export:
@@ -106,12 +100,7 @@ def score(
     from hoi_jax import evaluation
 
     dataset = evaluation.load_dataset(data, split)
-    _show(
-        evaluation.score(dataset, evaluation.read_results(detections, dataset)),
-        json,
-        dataset.file,
-        detections,
-    )
+    _show(evaluation.score(dataset, evaluation.read_results(detections, dataset)), json, dataset.file, detections)
 
 
 @app.command()
@@ -120,9 +109,7 @@ def predict(
     model: Model = None,
     json: Annotated[Path | None, Option(help="Write a JSON line for each photo or frame.")] = None,
     draw: Annotated[Path | None, Option(help="Write pictures and videos to this folder.")] = None,
-    min_score: Annotated[
-        float | None, Option(min=0, max=1, help="The default is the model's own threshold.")
-    ] = None,
+    min_score: Annotated[float | None, Option(min=0, max=1, help="The default is the model's own threshold.")] = None,
     trust_code: TrustCode = False,
 ) -> None:
     """Find the triplets in photos and videos."""
@@ -135,9 +122,7 @@ def predict(
 
 
 @app.command()
-def check(
-    data: Data, split: Annotated[str | None, Option(help="The default is every split.")] = None
-) -> None:
+def check(data: Data, split: Annotated[str | None, Option(help="The default is every split.")] = None) -> None:
     """Count a data set's classes and list its faults."""
     from hoi_jax.data import commands
 
@@ -160,19 +145,14 @@ def prepare(
 
 @app.command()
 def compare(
-    configs: Annotated[
-        list[str], Argument(metavar="CONFIG... [KEY=VALUE]...", help="The first is the baseline.")
-    ],
+    configs: Annotated[list[str], Argument(metavar="CONFIG... [KEY=VALUE]...", help="The first is the baseline.")],
     out: Annotated[str, Option(help="The folder for the runs. Finished runs in it are reused.")],
     seeds: Annotated[int, Option(min=1)] = 3,
     base: Annotated[str | None, Option(help="A config to put under each, such as vcoco_frozen.")] = None,
     true_boxes: TrueBoxes = False,
 ) -> None:
     """Train several configs over several seeds, and tabulate their scores."""
-    names, overrides = (
-        [text for text in configs if "=" not in text],
-        [text for text in configs if "=" in text],
-    )
+    names, overrides = ([text for text in configs if "=" not in text], [text for text in configs if "=" in text])
     if not names:
         raise UserError("name at least one config")
     from hoi_jax.research import compare as bench
@@ -230,9 +210,7 @@ def report(
 
 
 @app.command()
-def bundle(
-    run: str, out: Annotated[str, Option(help="The folder to write.")], trust_code: TrustCode = False
-) -> None:
+def bundle(run: str, out: Annotated[str, Option(help="The folder to write.")], trust_code: TrustCode = False) -> None:
     """Shrink a run over a frozen, published detector to a small folder for sharing."""
     from hoi_jax.runs import open_run, write_bundle
 
@@ -254,10 +232,19 @@ def _not_an_input(output: str, *inputs: str | None) -> str:
     return output
 
 
+def _keep_freed_memory() -> None:
+    """On a CPU, XLA allocates its scratch memory anew for each step, and glibc would fault it in page by page."""
+    if platform.libc_ver()[0] == "glibc" and not any(map(importlib.util.find_spec, ("jax_plugins", "libtpu"))):
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     # FFmpeg and OpenCV print their own lines about what we report anyway.
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
     os.environ.setdefault("OPENCV_LOG_LEVEL", "OFF")
+    _keep_freed_memory()
     try:
         app(arguments, prog_name="hoi-jax")
     except Stopped as stop:

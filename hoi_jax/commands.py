@@ -30,9 +30,7 @@ def demo(out: Path, overrides: Sequence[str]) -> None:
     from hoi_jax.training.train import train
 
     scenes, run = out / "scenes", out / "run"
-    config = override(
-        load_config("demo", overrides), [f"data.root={msgspec.json.encode(str(scenes)).decode()}"]
-    )
+    config = override(load_config("demo", overrides), [f"data.root={msgspec.json.encode(str(scenes)).decode()}"])
     if not (scenes / "val.json").exists():
         note(f"Generating {sum(DEMO_SCENES.values())} scenes in {scenes}")
         write_scenes(scenes, DEMO_SCENES)
@@ -45,12 +43,7 @@ def demo(out: Path, overrides: Sequence[str]) -> None:
 
 
 def evaluate(
-    model: str | None,
-    data: str,
-    split: str | None,
-    overrides: Sequence[str],
-    true_boxes: bool,
-    trust_code: bool,
+    model: str | None, data: str, split: str | None, overrides: Sequence[str], true_boxes: bool, trust_code: bool
 ) -> tuple[Dataset, Detections, Scores]:
     from hoi_jax.inference.evaluator import Evaluator, with_room_for, with_true_boxes
     from hoi_jax.runs import open_run
@@ -76,11 +69,7 @@ def predict(
 ) -> int:
     """Returns the number of inputs that could not be read."""
     inputs, failures = list_inputs(paths), 0
-    if (
-        json
-        and json.exists()
-        and any(os.path.exists(str(path)) and json.samefile(str(path)) for path in inputs)
-    ):
+    if json and json.exists() and any(os.path.exists(str(path)) and json.samefile(str(path)) for path in inputs):
         raise UserError(f"--json {json}: this is one of the inputs")
     with contextlib.ExitStack() as stack:
         bar = stack.enter_context(progress_bar())
@@ -89,9 +78,7 @@ def predict(
             json.parent.mkdir(parents=True, exist_ok=True)
         lines = stack.enter_context(json.open("wb")) if json else None
         outcomes = predictor.stream(inputs, min_score)
-        for picture, prediction, problem in bar.track(
-            outcomes, count_pictures(inputs), description="Predicting"
-        ):
+        for picture, prediction, problem in bar.track(outcomes, count_pictures(inputs), description="Predicting"):
             if prediction is None:
                 note(f"error: {picture.name}: {problem}")
                 failures += 1
@@ -121,9 +108,7 @@ def _as_table(prediction: Prediction) -> str:
             if found.object
             else ("(not visible)" if found.role else "", "")
         )
-        rows.append(
-            (f"{found.score:.2f}", corners(found.human.box), f"{found.verb} {found.role or ''}", *target)
-        )
+        rows.append((f"{found.score:.2f}", corners(found.human.box), f"{found.verb} {found.role or ''}", *target))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n  ".join([title, *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)])
 
@@ -138,9 +123,7 @@ def draw_heat_maps(predictor: Predictor, photo: Path, verb: str | None, count: i
         raise UserError(f"{photo}: {error}") from None
     drawings, drawn = Drawings(out, [photo]), list(heat_maps(predictor, image, verb, count))
     for found, picture in drawn:
-        (path := drawings.new_path(f"{photo.stem}-density{photo.suffix}", ".jpg")).write_bytes(
-            to_jpeg(picture)
-        )
+        (path := drawings.new_path(f"{photo.stem}-density{photo.suffix}", ".jpg")).write_bytes(to_jpeg(picture))
         print(f"{path}: {found.verb} {found.role}, {found.score:.2f}")
     if not drawn:
         note(f"{photo}: no person with a possible target was found")

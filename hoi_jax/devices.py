@@ -90,9 +90,7 @@ def gather(payload: bytes, everywhere: bool = False) -> list[bytes]:
     received = [bytearray() for _ in lengths] if everywhere or is_chief() else []
     for start in range(0, max(lengths), piece):
         width = min(piece, max(lengths) - start)
-        pieces = multihost_utils.process_allgather(
-            np.frombuffer(payload[start : start + width].ljust(width), np.uint8)
-        )
+        pieces = multihost_utils.process_allgather(np.frombuffer(payload[start : start + width].ljust(width), np.uint8))
         for host, whole in enumerate(received):
             whole += pieces[host, : max(0, lengths[host] - start)].tobytes()
     return [bytes(whole) for whole in received]

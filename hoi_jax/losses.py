@@ -18,9 +18,7 @@ def smooth_l1(error: Float[Array, "... 4"], beta: float = 1.0) -> Float[Array, "
     return optax.huber_loss(error, delta=beta).sum(-1) / beta
 
 
-def objectness_loss(
-    logits: Float[Array, " n"], positive: Bool[Array, " n"], valid: Bool[Array, " n"]
-) -> Scalar:
+def objectness_loss(logits: Float[Array, " n"], positive: Bool[Array, " n"], valid: Bool[Array, " n"]) -> Scalar:
     """The mean binary cross-entropy of the sampled anchors."""
     return _total(_binary_cross_entropy(logits, positive, valid), valid, per=valid)
 
@@ -34,10 +32,7 @@ def classification_loss(
 
 
 def box_loss(
-    offsets: Float[Array, "n 4"],
-    targets: Float[Array, "n 4"],
-    positive: Bool[Array, " n"],
-    valid: Bool[Array, " n"],
+    offsets: Float[Array, "n 4"], targets: Float[Array, "n 4"], positive: Bool[Array, " n"], valid: Bool[Array, " n"]
 ) -> Scalar:
     """Smooth L1 summed over the positives and divided by the number sampled, for anchors and boxes alike."""
     error = jnp.where(positive[:, None], offsets - targets, 0)
@@ -45,9 +40,7 @@ def box_loss(
 
 
 def action_loss(
-    logits: Float[Array, "persons verbs"],
-    actions: Bool[Array, "persons verbs"],
-    labelled: Bool[Array, "persons verbs"],
+    logits: Float[Array, "persons verbs"], actions: Bool[Array, "persons verbs"], labelled: Bool[Array, "persons verbs"]
 ) -> Scalar:
     """Binary cross-entropy, summed over the verbs and averaged over the labelled persons."""
     return _total(_binary_cross_entropy(logits, actions, labelled), labelled, per=labelled.any(-1))

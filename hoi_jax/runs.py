@@ -109,9 +109,8 @@ def open_run(path: AnyPath | None, overrides: Sequence[str] = (), trust_code: bo
         return _open_detector(str(folder), overrides)
     for text in overrides:
         if "=" in text and not text.startswith(_FREE_AFTER_TRAINING):
-            raise UserError(
-                f"{text}: only these can change after training: {' '.join(key.rstrip('=') for key in _FREE_AFTER_TRAINING)}"
-            )
+            free = ", ".join(key.rstrip("=.") for key in _FREE_AFTER_TRAINING)
+            raise UserError(f"{text}: only these can change after training: {free}")
     record = read_record(folder)
     code = None
     if density_file(record.config.model.density):
@@ -120,9 +119,7 @@ def open_run(path: AnyPath | None, overrides: Sequence[str] = (), trust_code: bo
                 f"{folder / DENSITY}: this run's density head is Python code; read it, then pass --trust-code"
             )
         code = read_text(folder / DENSITY)
-    return Run(record, read_weights(folder, record), code).with_record(
-        config=override(record.config, overrides)
-    )
+    return Run(record, read_weights(folder, record), code).with_record(config=override(record.config, overrides))
 
 
 def _open_detector(file: str, overrides: Sequence[str]) -> Run:
@@ -134,9 +131,7 @@ def _open_detector(file: str, overrides: Sequence[str]) -> Run:
     config = override(config, ["model.branches=false", "train.freeze=[detector]", *overrides])
     config = msgspec.structs.replace(config, model=msgspec.structs.replace(config.model, init=file))
     model, weights, origin = initialise(config, Vocabulary(COCO_OBJECTS))
-    return Run(
-        Record(config=config, vocabulary=model.vocabulary, classes=model.classes, origin=origin), weights
-    )
+    return Run(Record(config=config, vocabulary=model.vocabulary, classes=model.classes, origin=origin), weights)
 
 
 def read_record(folder: AnyPath) -> Record:
@@ -191,11 +186,7 @@ def write_bundle(run: Run, out: AnyPath) -> None:
         raise UserError("only a run that froze a published detector can be bundled")
     if folder.exists() and any(folder.iterdir()) and not (is_run(folder) and read_record(folder).bundled):
         raise UserError(f"{out}: this folder is neither empty nor a bundle")
-    head = {
-        path: value.astype(np.float16)
-        for path, value in run.weights.items()
-        if not path.startswith("detector/")
-    }
+    head = {path: value.astype(np.float16) for path, value in run.weights.items() if not path.startswith("detector/")}
     write_weights(folder / TRAINED, head)
     if run.density_code:
         write_atomically(folder / DENSITY, run.density_code.encode())

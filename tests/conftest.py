@@ -15,15 +15,15 @@ from hoi_jax.training.train import train
 # Four devices, so that every test goes through the sharded code.
 jax.config.update("jax_num_cpu_devices", 4)
 os.environ["JAX_PLATFORMS"] = "cpu"
+# The tiny models spend their time compiling, not running.
+jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_platforms", "cpu")
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
-    os.environ["HOI_JAX_CACHE"] = str(
-        (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
-    )
+    os.environ["HOI_JAX_CACHE"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
 
 
 @pytest.fixture(scope="session")

@@ -55,14 +55,8 @@ def photo(id, boxes, labels, deeds=None, pairs=(), crowd=()):
     labelled, actions = np.zeros((2, len(boxes), 2), bool)
     for row, verbs in (deeds or {}).items():
         labelled[row], actions[row] = True, [verb in verbs for verb in VOCABULARY.verbs]
-    arrays = (
-        np.array(boxes, float).reshape(-1, 4),
-        np.array(labels, np.int32),
-        np.isin(range(len(boxes)), crowd),
-    )
-    return Photo(
-        id, f"{id}.jpg", 200, 200, *arrays, labelled, actions, np.array(pairs, np.int32).reshape(-1, 3)
-    )
+    arrays = (np.array(boxes, float).reshape(-1, 4), np.array(labels, np.int32), np.isin(range(len(boxes)), crowd))
+    return Photo(id, f"{id}.jpg", 200, 200, *arrays, labelled, actions, np.array(pairs, np.int32).reshape(-1, 3))
 
 
 def dataset_of(*photos, protocol="v-coco"):
@@ -109,9 +103,7 @@ def write_hico(root, splits, classes):
 
     content = {"list_action": structs(("nname", "vname"), [(name, verb) for verb, name in classes]).T}
     for split, images in splits.items():
-        content[f"bbox_{split}"] = structs(
-            ("filename", "size", "hoi"), [image(k, *v) for k, v in images.items()]
-        )
+        content[f"bbox_{split}"] = structs(("filename", "size", "hoi"), [image(k, *v) for k, v in images.items()])
     root.mkdir(exist_ok=True)
     scipy.io.savemat(root / "anno_bbox.mat", content)
     return root

@@ -49,9 +49,7 @@ def slow_cascade(terms, config):
                     rivals.setdefault(name if config.per_class else None, []).append((score, box))
             for group in rivals.values():
                 for score, box in sorted(group, reverse=True)[: config.targets]:
-                    triplets[human, VOCABULARY.verbs.index(role.verb), number, box] = (
-                        found.scores[human] * score
-                    )
+                    triplets[human, VOCABULARY.verbs.index(role.verb), number, box] = found.scores[human] * score
     return triplets
 
 

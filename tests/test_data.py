@@ -59,19 +59,13 @@ def test_the_own_format(own):
         Role("cut", "obj"),
     )
     assert first.boxes.tolist() == [[1, 2, 21, 32], [30, 10, 40, 20], [40, 2, 55, 32]]
-    assert (first.labelled.any(1).tolist(), first.actions[0].tolist()) == (
-        [True, False, False],
-        [True, True, False],
-    )
+    assert (first.labelled.any(1).tolist(), first.actions[0].tolist()) == ([True, False, False], [True, True, False])
     assert (first.pairs.tolist(), len(empty.boxes)) == ([[0, 0, 1]], 0)
 
 
 def as_strings(value):
     if isinstance(value, dict):
-        return {
-            k: str(v) if k.endswith("id") or k in ("person", "object") else as_strings(v)
-            for k, v in value.items()
-        }
+        return {k: str(v) if k.endswith("id") or k in ("person", "object") else as_strings(v) for k, v in value.items()}
     return [as_strings(item) for item in value] if isinstance(value, list) else value
 
 
@@ -121,9 +115,7 @@ def test_check_and_train_both_name_each_fault(own, tmp_path, capsys, message, ch
     edit_json(own, own, change)
     assert hoi_jax("check", "--data", own.parent) == 1
     assert message in (printed := capsys.readouterr().out) and "train.json" in printed
-    assert message in hoi_jax(
-        "train", "demo", f"data.root={own.parent}", "data.val=null", "--out", tmp_path / "run"
-    )
+    assert message in hoi_jax("train", "demo", f"data.root={own.parent}", "data.val=null", "--out", tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 
@@ -132,9 +124,7 @@ def test_check_counts_and_finds_a_photo_in_both_splits(own, capsys):
     assert ["boxes", "person", "2"] in [line.split() for line in capsys.readouterr().out.splitlines()]
     shutil.copy(own.with_name("a.jpg"), own.with_name("renamed.jpg"))
     edit_json(
-        own,
-        own.with_name("val.json"),
-        lambda c: c.update(images=[c["images"][0] | {"file_name": "renamed.jpg"}]),
+        own, own.with_name("val.json"), lambda c: c.update(images=[c["images"][0] | {"file_name": "renamed.jpg"}])
     )
     assert hoi_jax("check", "--data", own.parent) == 1
     assert "(renamed.jpg): the photo is also in" in capsys.readouterr().out
@@ -165,20 +155,11 @@ def test_vcoco_with_cocos_own_boxes_and_2017_photo_names(tmp_path):
         (tmp_path / folder).mkdir(parents=True)
     images = [image | {"file_name": f"COCO_val2014_{image['id']:012d}.jpg"} for image in LABELS["images"]]
     ignored = {"id": 13, "image_id": 1, "category_id": 5, "bbox": [1, 1, 9, 9], "ignore": 1}
-    instances = {
-        "images": images,
-        "categories": LABELS["categories"],
-        "annotations": [*LABELS["annotations"], ignored],
-    }
+    instances = {"images": images, "categories": LABELS["categories"], "annotations": [*LABELS["annotations"], ignored]}
     (tmp_path / "coco/annotations/instances_val2014.json").write_text(json.dumps(instances))
     (tmp_path / "coco/images/train2017/000000000001.jpg").write_bytes(b"photo")
     action = {"action_name": "cut", "role_name": ["agent", "instr", "obj"], "include": [[], ["crêpe"], []]}
-    action |= {
-        "image_id": [1, 1],
-        "ann_id": [12, 10],
-        "label": [0, 1],
-        "role_object_id": [12, 10, 0, 13, 0, 11],
-    }
+    action |= {"image_id": [1, 1], "ann_id": [12, 10], "label": [0, 1], "role_object_id": [12, 10, 0, 13, 0, 11]}
     (tmp_path / "data/vcoco/vcoco_test.json").write_text(json.dumps([action]))
     (tmp_path / "data/splits/vcoco_test.ids").write_bytes(b"1\r\n2\r\n")
     dataset = load_dataset(tmp_path, "test")
@@ -202,13 +183,9 @@ def test_prepared_data_gives_the_same_batches(scenes, run, tmp_path):
 
 def test_held_out_and_excluded_photos_are_in_no_training_source(scenes, tmp_path):
     (ids := tmp_path / "out.ids").write_text("3\n4\n")
-    splits = load_splits(
-        tiny(scenes, "inference.sigma=null", "data.labels_only=[train,val]", f"data.exclude=[{ids}]")
-    )
+    splits = load_splits(tiny(scenes, "inference.sigma=null", "data.labels_only=[train,val]", f"data.exclude=[{ids}]"))
     trained, held = ({photo.id for photo in part.photos} for part in (splits.train, splits.held_out))
-    assert len(held) == 3 and trained == set(range(24)) - held - {3, 4} == {
-        photo.id for photo in splits.labels_only
-    }
+    assert len(held) == 3 and trained == set(range(24)) - held - {3, 4} == {photo.id for photo in splits.labels_only}
 
 
 def test_the_order_is_fair_and_keeps_canvases_apart():
@@ -222,10 +199,7 @@ def test_the_order_is_fair_and_keeps_canvases_apart():
 
 
 def test_any_size_fits_one_of_four_canvases():
-    frames = [
-        frame_for(*size, ImageConfig())
-        for size in np.random.default_rng(0).integers(1, 5000, (500, 2)).tolist()
-    ]
+    frames = [frame_for(*size, ImageConfig()) for size in np.random.default_rng(0).integers(1, 5000, (500, 2)).tolist()]
     assert {frame.canvas for frame in frames} == {(1088, 800), (1344, 800), (800, 1088), (800, 1344)}
     assert all(np.less_equal(frame.size, frame.canvas).all() for frame in frames)
 

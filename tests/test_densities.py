@@ -48,9 +48,7 @@ def test_clusters_keep_the_contract_and_find_two_modes():
 def test_the_gaussians_loss_is_smooth_l1_and_its_density_is_normal():
     weights = {"mean": layer(0, 0, 0, 1)}
     assert value(Gaussian(1), weights, "loss") == 0.125 + 1.5
-    assert value(Gaussian(1), weights) == pytest.approx(
-        stats.multivariate_normal([0, 0, 0, 1], 0.09).logpdf(OFFSET)
-    )
+    assert value(Gaussian(1), weights) == pytest.approx(stats.multivariate_normal([0, 0, 0, 1], 0.09).logpdf(OFFSET))
 
 
 def test_the_mixture_is_equation_5_with_a_floor_on_sigma():
@@ -60,17 +58,13 @@ def test_the_mixture_is_equation_5_with_a_floor_on_sigma():
         "scales": layer(*[-99] * 4, *[0] * 4),
         "start": jnp.zeros((1, 2, 4)),
     }
-    wanted = (
-        stats.norm(0, 0.3).pdf(OFFSET).prod() / 4 + stats.norm(1, 0.3 + np.log(2)).pdf(OFFSET).prod() * 3 / 4
-    )
+    wanted = stats.norm(0, 0.3).pdf(OFFSET).prod() / 4 + stats.norm(1, 0.3 + np.log(2)).pdf(OFFSET).prod() * 3 / 4
     assert value(Mixture(1), weights) == pytest.approx(np.log(wanted))
 
 
 def test_student_t_equals_scipys():
     wanted = stats.multivariate_t(np.ones(4), (0.1 + np.log(2)) ** 2 * np.eye(4), df=3).logpdf(OFFSET)
-    assert value(StudentT(1), {"mean": layer(1, 1, 1, 1), "scale": layer(0, 0, 0, 0)}) == pytest.approx(
-        wanted
-    )
+    assert value(StudentT(1), {"mean": layer(1, 1, 1, 1), "scale": layer(0, 0, 0, 0)}) == pytest.approx(wanted)
 
 
 FLAWS = {
@@ -117,19 +111,12 @@ def test_the_heat_map_peaks_at_the_predicted_mean(run):
         jnp.zeros((1, 2, 2, 8)),
     )
     heat = apply(
-        run.model,
-        weights,
-        Observation(person, jnp.full(2, float(GRID))),
-        jnp.array(0),
-        2,
-        method=centre_density,
+        run.model, weights, Observation(person, jnp.full(2, float(GRID))), jnp.array(0), 2, method=centre_density
     )
     assert np.unravel_index(heat.argmax(), heat.shape) == (24, 22)
 
 
-def test_the_tutorial_goes_from_an_empty_file_to_a_row_in_the_table(
-    run, scenes, tmp_path, monkeypatch, capsys
-):
+def test_the_tutorial_goes_from_an_empty_file_to_a_row_in_the_table(run, scenes, tmp_path, monkeypatch, capsys):
     page = (ROOT / "docs/density-heads.md").read_text()
     monkeypatch.chdir(tmp_path)
     for name, code in re.findall(r"```(?:python|yaml)\n# (\S+)\n(.*?)```", page, re.DOTALL):
@@ -137,20 +124,13 @@ def test_the_tutorial_goes_from_an_empty_file_to_a_row_in_the_table(
     monkeypatch.syspath_prepend(tmp_path)
     runpy.run_path("test_laplace.py")["test_contract"]()
 
-    command = shlex.split(
-        re.search(r"^hoi-jax (compare .*laplace.*)$", page.replace("\\\n", ""), re.MULTILINE)[1]
-    )
+    command = shlex.split(re.search(r"^hoi-jax (compare .*laplace.*)$", page.replace("\\\n", ""), re.MULTILINE)[1])
     assert (
-        hoi_jax(
-            *command, "--base", TINY, "--seeds", 2, "--true-boxes", f"data.root={scenes}", f"model.init={run}"
-        )
-        == 0
+        hoi_jax(*command, "--base", TINY, "--seeds", 2, "--true-boxes", f"data.root={scenes}", f"model.init={run}") == 0
     )
     assert re.search(r"^laplace +[\d.]+ ± [\d.]+ +[-+][\d.]+ \[", capsys.readouterr().out, re.MULTILINE)
     first, second = json.loads((tmp_path / "runs/heads/comparison_true_boxes.json").read_text())
-    assert (
-        first["interval"] == [0, 0] and second["interval"][0] <= second["difference"] <= second["interval"][1]
-    )
+    assert first["interval"] == [0, 0] and second["interval"][0] <= second["difference"] <= second["interval"][1]
     assert np.isfinite(second["log_likelihood"]) and second["log_likelihood"] != first["log_likelihood"]
 
     # The run has its own copy of the head, which runs only on request.
@@ -162,9 +142,6 @@ def test_the_tutorial_goes_from_an_empty_file_to_a_row_in_the_table(
     assert not (tmp_path / "ran").exists()
     assert package.load(moved, trust_code=True).predict(make_scene(0, 9)[0], 0)[0].interactions
     assert (
-        hoi_jax(
-            "heatmap", scenes / "images/scene_1_00000.jpg", "--model", moved, "--draw", "out", "--trust-code"
-        )
-        == 0
+        hoi_jax("heatmap", scenes / "images/scene_1_00000.jpg", "--model", moved, "--draw", "out", "--trust-code") == 0
     )
     assert (tmp_path / "ran").exists() and len(list((tmp_path / "out").glob("*.jpg"))) == 3

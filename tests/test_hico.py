@@ -20,9 +20,7 @@ TEST = {
     NAMES[1]: (200, 150, [(3, [])]),
     NAMES[2]: (200, 150, [(1, [(MAN, HORSE)])]),
 }
-TRAIN = {
-    "HICO_train2015_00000001.jpg": (400, 300, [(1, [((i + 1, 1, i + 50, 90), HORSE) for i in range(161)])])
-}
+TRAIN = {"HICO_train2015_00000001.jpg": (400, 300, [(1, [((i + 1, 1, i + 50, 90), HORSE) for i in range(161)])])}
 
 
 def continuous(box):
@@ -41,10 +39,7 @@ def root(tmp_path):
 def pairs_of(dataset):
     names = dataset.vocabulary
     return [
-        [
-            (names.verbs[r], names.objects[p.labels[o]], p.boxes[h].tolist(), p.boxes[o].tolist())
-            for h, r, o in p.pairs
-        ]
+        [(names.verbs[r], names.objects[p.labels[o]], p.boxes[h].tolist(), p.boxes[o].tolist()) for h, r, o in p.pairs]
         for p in dataset.photos
     ]
 
@@ -52,8 +47,7 @@ def pairs_of(dataset):
 def test_the_official_file_is_read_with_its_empty_image_and_its_rare_classes(root):
     dataset = load_dataset(root, "test2015")
     first = [
-        (verb, "horse", continuous(human), continuous(HORSE))
-        for verb, human in (("ride", MAN), ("feed", SHIFTED))
+        (verb, "horse", continuous(human), continuous(HORSE)) for verb, human in (("ride", MAN), ("feed", SHIFTED))
     ]
     assert pairs_of(dataset) == [first, [], first[:1]]
     assert [hoi.rare for hoi in dataset.classes] == [False, True, True]
@@ -90,9 +84,7 @@ def test_a_detection_whose_best_pair_is_taken_has_no_second_choice(tmp_path):
 
 def test_half_an_overlap_matches(root):
     def ap(bottom):
-        return score(load_dataset(root, "test"), detections_of(ride(0, 1, (11, 11, 50, bottom))))["default"][
-            "non_rare"
-        ]
+        return score(load_dataset(root, "test"), detections_of(ride(0, 1, (11, 11, 50, bottom))))["default"]["non_rare"]
 
     assert (ap(50), ap(49)) == (pytest.approx(600 / 11), 0)
 
@@ -113,17 +105,8 @@ def test_upt_json_in_either_object_order(root, tmp_path, objects):
         for _, _, entries in TEST.values()
     ]
     horse = objects.index("horse")
-    content = {
-        "filenames": NAMES,
-        "size": [[200, 150]] * 3,
-        "objects": objects,
-        "verbs": ["eat", "feed", "ride"],
-    }
-    content |= {
-        "annotation": annotation,
-        "correspondence": [[0, horse, 2], [1, horse, 1], [2, 1, 0]],
-        "rare": [1, 2],
-    }
+    content = {"filenames": NAMES, "size": [[200, 150]] * 3, "objects": objects, "verbs": ["eat", "feed", "ride"]}
+    content |= {"annotation": annotation, "correspondence": [[0, horse, 2], [1, horse, 1], [2, 1, 0]], "rare": [1, 2]}
     (file := tmp_path / "anything.json").write_text(json.dumps(content))
     dataset, official = load_dataset(file), load_dataset(root, "test")
     assert (pairs_of(dataset), dataset.classes) == (pairs_of(official), official.classes)

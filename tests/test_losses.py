@@ -13,19 +13,9 @@ T, F = True, False
 LOG3 = log(3)  # The logit of 3/4.
 
 CASES = {
-    "objectness": (
-        losses.objectness_loss,
-        [LOG3, LOG3, nan],
-        ([T, F, T], [T, T, F]),
-        (log(4 / 3) + log(4)) / 2,
-    ),
+    "objectness": (losses.objectness_loss, [LOG3, LOG3, nan], ([T, F, T], [T, T, F]), (log(4 / 3) + log(4)) / 2),
     "classification": (losses.classification_loss, [[0, LOG3], [nan, nan]], ([0, 1], [T, F]), log(4)),
-    "box": (
-        losses.box_loss,
-        [[1, 0.1, 0, 0], [nan] * 4],
-        ([[0.0] * 4] * 2, [T, F], [T, T]),
-        (1 - 1 / 18 + 0.045) / 2,
-    ),
+    "box": (losses.box_loss, [[1, 0.1, 0, 0], [nan] * 4], ([[0.0] * 4] * 2, [T, F], [T, T]), (1 - 1 / 18 + 0.045) / 2),
     "action": (
         losses.action_loss,
         [[LOG3, 0], [LOG3, nan], [nan, nan]],

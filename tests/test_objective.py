@@ -19,9 +19,7 @@ from hoi_jax.training.optimizer import learning_rate, split_frozen
 from hoi_jax.training.step import initial_state, make_step
 from hoi_jax.weights.initial import initialise
 
-CONFIG = tiny(
-    "", "train.optimizer=sgd", "train.learning_rate=0.1", "train.clip_norm=null", "train.batch_size=4"
-)
+CONFIG = tiny("", "train.optimizer=sgd", "train.learning_rate=0.1", "train.clip_norm=null", "train.batch_size=4")
 PERSON, BALL, OTHER = [20, 20, 90, 160], [100, 120, 150, 170], [110, 10, 190, 110]
 PHOTOS = {
     "nothing": photo(0, [], []),
@@ -31,11 +29,7 @@ PHOTOS = {
     "no visible target": photo(4, [PERSON], [0], {0: ["kick"]}),
     "one pair": photo(5, [PERSON, BALL, OTHER], [0, 1, 0], {0: ["kick", "smile"], 2: []}, [(0, 0, 1)]),
     "zero-size boxes": photo(
-        6,
-        [[50, 50, 50, 50], [9, 9, 9, 80], PERSON],
-        [0, 1, 0],
-        {0: ["kick"], 2: ["kick"]},
-        [(0, 0, 1), (2, 0, 1)],
+        6, [[50, 50, 50, 50], [9, 9, 9, 80], PERSON], [0, 1, 0], {0: ["kick"], 2: ["kick"]}, [(0, 0, 1), (2, 0, 1)]
     ),
     "only a crowd": photo(7, [[0, 0, 200, 200]], [0], crowd=[0]),
 }
@@ -55,9 +49,7 @@ def model():
 @pytest.fixture(scope="module")
 def losses_of(model):
     compute = jax.jit(
-        lambda weights, given: apply(
-            model[0], weights, given, jax.random.key(0), CONFIG.train, method=photo_losses
-        )
+        lambda weights, given: apply(model[0], weights, given, jax.random.key(0), CONFIG.train, method=photo_losses)
     )
     return lambda given: {term: float(loss) for term, loss in compute(model[1], given).items()}
 
@@ -66,9 +58,7 @@ def losses_of(model):
 def update(model):
     """The weights and losses after one step on some photos."""
     step = functools.cache(
-        lambda devices, micro: make_step(
-            model[0], override(CONFIG, [f"train.micro_batch={micro}"]), mesh(devices)
-        )
+        lambda devices, micro: make_step(model[0], override(CONFIG, [f"train.micro_batch={micro}"]), mesh(devices))
     )
 
     def mesh(devices):
@@ -90,18 +80,14 @@ UNEVEN = ["one pair", "nothing", "no interaction", "no visible target"]
 def test_the_update_does_not_depend_on_how_the_batch_is_split(model, update, split):
     (whole, _), (parts, _) = update(UNEVEN), update(UNEVEN, **split)
     for path, before in model[1].items():
-        np.testing.assert_allclose(
-            parts[path] - before, whole[path] - before, rtol=1e-3, atol=2e-6, err_msg=path
-        )
+        np.testing.assert_allclose(parts[path] - before, whole[path] - before, rtol=1e-3, atol=2e-6, err_msg=path)
     for part in ("detector/backbone/stem", "detector/rpn", "human/density/mean", "interaction/verbs"):
         assert np.abs(whole[f"{part}/kernel"] - model[1][f"{part}/kernel"]).max() > 1e-4
 
 
 def test_batch_mates_change_no_loss(update):
     (_, first), (_, second) = update(UNEVEN), update(["one pair", "no person", "only a crowd", "one pair"])
-    assert {k: v[0] for k, v in first.losses.items()} == pytest.approx(
-        {k: v[0] for k, v in second.losses.items()}
-    )
+    assert {k: v[0] for k, v in first.losses.items()} == pytest.approx({k: v[0] for k, v in second.losses.items()})
 
 
 @pytest.mark.parametrize("name", PHOTOS)
@@ -132,24 +118,16 @@ def test_a_crowd_is_neither_positive_nor_negative(losses_of):
 
 def test_spare_label_slots_change_no_loss(losses_of):
     tight, spare = example("one pair"), example("one pair", Slots(9, 5))
-    spare.truth.boxes[3:], spare.truth.labelled[3:], spare.truth.actions[3:] = (
-        spare.truth.boxes[0],
-        True,
-        True,
-    )
+    spare.truth.boxes[3:], spare.truth.labelled[3:], spare.truth.actions[3:] = (spare.truth.boxes[0], True, True)
     assert losses_of(spare) == pytest.approx(losses_of(tight), rel=1e-5)
 
 
 def test_cached_and_live_losses_agree(model, losses_of):
     given, key = example("one pair"), jax.random.split(jax.random.key(0), 5)[0]
-    seen = jax.jit(
-        lambda: apply(model[0], model[1], given, key, CONFIG.train.sampling, method=observe_candidates)
-    )()
+    seen = jax.jit(lambda: apply(model[0], model[1], given, key, CONFIG.train.sampling, method=observe_candidates))()
     seen = seen._replace(regions=seen.regions._replace(features=seen.regions.features.astype(np.float16)))
     cached, live = losses_of(given._replace(input=seen)), losses_of(given)
-    assert cached == pytest.approx(
-        {term: live[term] for term in ("action", "target", "interaction")}, rel=1e-3
-    )
+    assert cached == pytest.approx({term: live[term] for term in ("action", "target", "interaction")}, rel=1e-3)
 
 
 def test_a_box_takes_the_labels_of_every_person_it_overlaps():

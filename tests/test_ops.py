@@ -68,9 +68,7 @@ def test_roi_align_and_its_gradient_equal_the_loop(form, monkeypatch):
     boxes = np.vstack([random_boxes(rng, 8, extent=50) - 12, [5, 5, 5, 5], [0, 0, 48, 32]]).astype(np.float32)
     level, upstream = np.arange(10) % 2, rng.normal(size=(10, 3, 3, 3)).astype(np.float32)
 
-    pooled, backward = jax.vjp(
-        lambda maps: roi_align(maps, strides, jnp.array(boxes), jnp.array(level), 3), pyramid
-    )
+    pooled, backward = jax.vjp(lambda maps: roi_align(maps, strides, jnp.array(boxes), jnp.array(level), 3), pyramid)
     gradients = [np.zeros_like(features) for features in pyramid]
     for n, k in enumerate(level):
         matrix = roi_align_matrix(pyramid[k].shape[:2], boxes[n] / strides[k], 3)
@@ -87,10 +85,7 @@ def test_levels_follow_the_fpn_paper():
 
 def test_matching_thresholds_and_best_anchors():
     overlaps = jnp.array([[0.8, 0.5, 0.1, 0.0], [0.0, 0.0, 0.2, 0.1], [0.0, 0.0, 0.0, 0.0]])
-    assert [m.tolist() for m in match(overlaps, 0.3, 0.7)] == [
-        [True, False, False, False],
-        [False, False, True, True],
-    ]
+    assert [m.tolist() for m in match(overlaps, 0.3, 0.7)] == [[True, False, False, False], [False, False, True, True]]
     assert [m.tolist() for m in match(overlaps, 0.3, 0.7, True)] == [
         [True, False, True, False],
         [False, False, False, True],
@@ -106,19 +101,13 @@ def test_sampling_is_fair_and_without_repeats():
     mask = np.random.default_rng(0).random(30) < 0.4
     picks = jax.vmap(lambda key: sample(key, jnp.array(mask), 7))(jax.random.split(jax.random.key(0), 4000))
     assert picks.valid.all() and all(len(set(row)) == 7 for row in picks.index.tolist())
-    np.testing.assert_allclose(
-        np.bincount(picks.index.ravel(), minlength=30) / 4000, mask * 7 / mask.sum(), atol=0.03
-    )
+    np.testing.assert_allclose(np.bincount(picks.index.ravel(), minlength=30) / 4000, mask * 7 / mask.sum(), atol=0.03)
 
 
-@pytest.mark.parametrize(
-    ("positives", "negatives", "wanted"), [(40, 100, (16, 48)), (3, 100, (3, 61)), (0, 5, (0, 5))]
-)
+@pytest.mark.parametrize(("positives", "negatives", "wanted"), [(40, 100, (16, 48)), (3, 100, (3, 61)), (0, 5, (0, 5))])
 def test_64_boxes_at_one_to_three(positives, negatives, wanted):
     kind = np.random.default_rng(0).permutation([1] * positives + [-1] * negatives + [0] * 9)
-    picks, positive = sample_balanced(
-        jax.random.key(0), jnp.array(kind == 1), jnp.array(kind == -1), 64, 0.25
-    )
+    picks, positive = sample_balanced(jax.random.key(0), jnp.array(kind == 1), jnp.array(kind == -1), 64, 0.25)
     chosen = np.array(picks.index[picks.valid])
     assert kind[chosen].tolist() == [1] * wanted[0] + [-1] * wanted[1]
     assert len(set(chosen)) == len(chosen) and positive.sum() == wanted[0]
@@ -135,9 +124,7 @@ def test_the_rpn_at_sampled_anchors_equals_the_dense_rpn():
     rpn = RPN(8, ((8,), (16,)), 4)
     rpn = rpn.bind(rpn.init(jax.random.key(0), pyramid, jnp.array([24.0, 16]), 4))
     convolved = (
-        jax.lax.conv_general_dilated(
-            x[None], rpn.kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
-        )
+        jax.lax.conv_general_dilated(x[None], rpn.kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
         for x in pyramid
     )
     hidden = jnp.concatenate([jax.nn.relu(x).reshape(-1, 8) for x in convolved])

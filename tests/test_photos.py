@@ -11,9 +11,7 @@ from PIL import Image
 from hoi_jax.data.photos import BadPhoto, decode, from_array
 
 COLOUR = (
-    np.array(
-        [[(250, 10, 10), (10, 200, 10), (255, 255, 255)], [(10, 10, 250), (0, 0, 0), (90, 90, 90)]], np.uint8
-    )
+    np.array([[(250, 10, 10), (10, 200, 10), (255, 255, 255)], [(10, 10, 250), (0, 0, 0), (90, 90, 90)]], np.uint8)
     .repeat(16, 0)
     .repeat(16, 1)
 )
@@ -58,11 +56,7 @@ def png_header(side):
     def chunk(body):
         return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
 
-    return (
-        b"\x89PNG\r\n\x1a\n"
-        + chunk(b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0))
-        + chunk(b"IDAT")
-    )
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0)) + chunk(b"IDAT")
 
 
 BROKEN = {

@@ -38,9 +38,7 @@ def test_paths_arrays_and_pil_images_give_the_same_typed_result(predictor, tmp_p
     assert [found.score for found in first.interactions] == sorted(
         (found.score for found in first.interactions), reverse=True
     )
-    assert {(found.role, found.object) for found in first.interactions if found.verb == "stand"} == {
-        (None, None)
-    }
+    assert {(found.role, found.object) for found in first.interactions if found.verb == "stand"} == {(None, None)}
 
 
 def test_boxes_are_in_the_photos_own_pixels(predictor):
@@ -113,31 +111,20 @@ def test_the_command_goes_past_broken_files_and_overwrites_no_input(run, scenes,
     )
     printed = capsys.readouterr()
     assert "2 of the inputs could not be read" in status
-    assert (
-        all(name in printed.err for name in ("broken.jpg", "lost.jpg", "notes.txt"))
-        and "stand" in printed.out
-    )
-    assert (folder / "a.hoi.jpg").read_bytes() == photo.read_bytes() and len(
-        list(folder.glob("*.hoi.jpg"))
-    ) == 4
+    assert all(name in printed.err for name in ("broken.jpg", "lost.jpg", "notes.txt")) and "stand" in printed.out
+    assert (folder / "a.hoi.jpg").read_bytes() == photo.read_bytes() and len(list(folder.glob("*.hoi.jpg"))) == 4
     lines = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     assert [line.keys() for line in lines] == [{"file", "width", "height", "interactions"}] * 3
-    assert "one of the inputs" in hoi_jax(
-        "predict", folder / "a.jpg", "--model", run, "--json", folder / "a.jpg"
-    )
+    assert "one of the inputs" in hoi_jax("predict", folder / "a.jpg", "--model", run, "--json", folder / "a.jpg")
 
 
 def test_a_video_in_and_a_video_out(run, tmp_path, capsys):
-    video = cv2.VideoWriter(
-        str(file := tmp_path / "clip.AVI"), cv2.VideoWriter.fourcc(*"MJPG"), 12, (192, 192)
-    )
+    video = cv2.VideoWriter(str(file := tmp_path / "clip.AVI"), cv2.VideoWriter.fourcc(*"MJPG"), 12, (192, 192))
     for number in range(12):
         video.write(make_scene(number, 9)[0])
     video.release()
     assert hoi_jax("predict", file, "--model", run, "--draw", tmp_path, "--json", tmp_path / "out.jsonl") == 0
-    assert [json.loads(line)["frame"] for line in (tmp_path / "out.jsonl").read_text().splitlines()] == list(
-        range(12)
-    )
+    assert [json.loads(line)["frame"] for line in (tmp_path / "out.jsonl").read_text().splitlines()] == list(range(12))
     drawn = cv2.VideoCapture(str(tmp_path / "clip.hoi.mp4"))
     assert (drawn.get(cv2.CAP_PROP_FRAME_COUNT), drawn.get(cv2.CAP_PROP_FPS)) == (12, 12)
     file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
@@ -168,13 +155,8 @@ def test_score_reads_what_predict_writes(run, scenes, tmp_path):
             }
         )
     (tmp_path / "p.jsonl").write_text("\r\n".join(map(json.dumps, lines)))
-    assert (
-        hoi_jax("score", tmp_path / "p.jsonl", "--data", scenes / "val.json", "--json", tmp_path / "s.json")
-        == 0
-    )
-    assert [part["mean"] for part in json.loads((tmp_path / "s.json").read_text()).values()] == pytest.approx(
-        [100] * 3
-    )
+    assert hoi_jax("score", tmp_path / "p.jsonl", "--data", scenes / "val.json", "--json", tmp_path / "s.json") == 0
+    assert [part["mean"] for part in json.loads((tmp_path / "s.json").read_text()).values()] == pytest.approx([100] * 3)
     assert "another split" in hoi_jax("score", tmp_path / "p.jsonl", "--data", scenes / "train.json")
 
 
@@ -190,13 +172,7 @@ def test_the_report_stands_alone_and_keeps_markup_as_text(run, scenes, tmp_path)
     name = '<script>alert("x")</script>'
     (tmp_path / "images").symlink_to(scenes / "images")
     (tmp_path / "val.json").write_text((scenes / "val.json").read_text().replace('"throw"', json.dumps(name)))
-    wrong = {
-        "verb": name,
-        "role": "obj",
-        "score": 0.9,
-        "human": {"box": [1, 1, 9, 9], "score": 1},
-        "object": None,
-    }
+    wrong = {"verb": name, "role": "obj", "score": 0.9, "human": {"box": [1, 1, 9, 9], "score": 1}, "object": None}
     (tmp_path / "p.jsonl").write_text(
         json.dumps({"file": "scene_1_00000.jpg", "width": 192, "height": 192, "interactions": [wrong]})
     )
@@ -212,7 +188,5 @@ def test_the_report_stands_alone_and_keeps_markup_as_text(run, scenes, tmp_path)
 
 def test_a_model_is_not_scored_on_labels_that_share_no_class_with_it(run, scenes, tmp_path):
     (tmp_path / "images").symlink_to(scenes / "images")
-    file = edit_json(
-        scenes / "val.json", tmp_path / "val.json", lambda c: c.update(verbs=["swim"], interactions=[])
-    )
+    file = edit_json(scenes / "val.json", tmp_path / "val.json", lambda c: c.update(verbs=["swim"], interactions=[]))
     assert "none of the results' classes" in hoi_jax("eval", "--model", run, "--data", file)

@@ -47,9 +47,7 @@ def two_hosts(*arguments):
 def wait_for(condition, process):
     deadline = time.monotonic() + 300
     while not condition():
-        assert process.poll() is None and time.monotonic() < deadline, (
-            process.kill() or process.communicate()[0]
-        )
+        assert process.poll() is None and time.monotonic() < deadline, process.kill() or process.communicate()[0]
         time.sleep(0.001)
 
 
@@ -76,9 +74,7 @@ def test_two_hosts_train_and_evaluate_as_one(scenes, tmp_path):
     assert ["agent AP" in text for text in printed] == [True, False]
     assert_same_weights(tmp_path / "one", tmp_path / "two", 1e-5)
     one, two = (read_log(tmp_path / name) for name in ("one", "two"))
-    assert [entry.get("loss") for entry in two] == pytest.approx(
-        [entry.get("loss") for entry in one], rel=1e-4
-    )
+    assert [entry.get("loss") for entry in two] == pytest.approx([entry.get("loss") for entry in one], rel=1e-4)
 
     def evaluation(name):
         options = ("--true-boxes", "--json", tmp_path / f"{name}.json", "--export", tmp_path / f"{name}.pkl")
@@ -91,14 +87,7 @@ def test_two_hosts_train_and_evaluate_as_one(scenes, tmp_path):
 
 
 def test_sigterm_to_one_host_stops_both_and_one_host_resumes(run, scenes, tmp_path):
-    training = (
-        "train",
-        TINY,
-        f"data.root={scenes}",
-        f"model.init={run}",
-        "train.freeze=[detector]",
-        "data.val=null",
-    )
+    training = ("train", TINY, f"data.root={scenes}", f"model.init={run}", "train.freeze=[detector]", "data.val=null")
     training += ("train.steps=600", "train.optimizer=sgd", "train.learning_rate=0.0001", "--out")
     hosts = two_hosts(*training, tmp_path / "broken")
     wait_for(lambda: len(read_log(tmp_path / "broken")) > 3, hosts[1])
@@ -143,16 +132,12 @@ def test_twenty_kills_end_in_the_same_weights(scenes, tmp_path):
     assert [entry["step"] for entry in read_log(broken)] == list(range(1, 401))
 
 
-@pytest.mark.skipif(
-    not hasattr(resource, "prlimit"), reason="limits another process's files, which needs Linux"
-)
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="limits another process's files, which needs Linux")
 def test_a_disk_that_takes_no_more_stops_the_run_and_keeps_the_last_checkpoint(scenes, tmp_path):
     settings = ("data.val=null", "train.steps=100000", "train.checkpoint_every=5", "train.log_every=100000")
     process = start("train", TINY, f"data.root={scenes}", *settings, "--out", tmp_path)
     wait_for((tmp_path / "checkpoints/5").exists, process)
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (2000, 2000))
     (printed,) = finish(process, status=1)
-    assert (
-        "a checkpoint could not be written" in printed and "is kept" in printed and "Traceback" not in printed
-    )
+    assert "a checkpoint could not be written" in printed and "is kept" in printed and "Traceback" not in printed
     assert all(np.isfinite(value).all() for value in open_run(tmp_path).weights.values())

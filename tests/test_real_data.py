@@ -40,10 +40,7 @@ def make_detections(shared, *arguments):
 @pytest.mark.parametrize("split", ["val_labels", "sample_val"])
 def test_vcoco_equals_the_official_script(shared, tmp_path, split):
     make_detections(shared, "vcoco", root := shared / "data/v-coco", split, tmp_path / "r.pkl")
-    assert (
-        hoi_jax("score", tmp_path / "r.pkl", "--data", root, "--split", split, "--json", tmp_path / "s.json")
-        == 0
-    )
+    assert hoi_jax("score", tmp_path / "r.pkl", "--data", root, "--split", split, "--json", tmp_path / "s.json") == 0
     assert_scores(json.loads((tmp_path / "s.json").read_text()), expected(shared, f"vcoco_{split}"))
 
 
@@ -54,8 +51,7 @@ def test_hico_det_equals_the_official_code_from_each_label_format(shared, tmp_pa
     found = read_results(tmp_path / "results", official)
     assert_scores(score(official, found), wanted)
     assert_scores(
-        score(load_dataset(shutil.copy(root / "anno_bbox.mat", tmp_path), "test"), found)["default"],
-        wanted["default"],
+        score(load_dataset(shutil.copy(root / "anno_bbox.mat", tmp_path), "test"), found)["default"], wanted["default"]
     )
     upt = score(load_dataset(shutil.copy(root / "instances_test2015.json", tmp_path)), found)
     assert_scores(upt, wanted | {"known_object": None})
@@ -97,9 +93,7 @@ def test_confident_boxes_equal_the_peers(shared, detector, hub, name):
 
     def boxes(model, pixels):
         return (
-            model.detector.queries(model.features(pixels), pixels.size)
-            if name == "detr"
-            else model(pixels).detections
+            model.detector.queries(model.features(pixels), pixels.size) if name == "detr" else model(pixels).detections
         )
 
     detect = jax.jit(lambda weights, pixels: apply(run.model, weights, pixels, method=boxes))
@@ -128,9 +122,7 @@ def test_the_bundled_model_on_a_real_photo_whatever_its_batch_mates(shared, hub)
     dataset = load_dataset(shared / "data/v-coco", "sample_val")
     surf = dataset.vocabulary.role_titles.index("surf instr")
     photos = [
-        photo
-        for photo in dataset.photos
-        if surf in photo.pairs[:, 1] and photo.width == 640 > photo.height > 426
+        photo for photo in dataset.photos if surf in photo.pairs[:, 1] and photo.width == 640 > photo.height > 426
     ][:3]
     predictor, images = package.load(), [decode(photo.read()) for photo in photos]
     (alone,), together = predictor.predict(images[2]), predictor.predict(images)[2]
@@ -139,10 +131,6 @@ def test_the_bundled_model_on_a_real_photo_whatever_its_batch_mates(shared, hub)
     )
     best = next(found for found in alone.interactions if found.verb == "surf")
     assert (
-        max(
-            slow_iou(best.object.box, photos[2].boxes[target])
-            for _, role, target in photos[2].pairs
-            if role == surf
-        )
+        max(slow_iou(best.object.box, photos[2].boxes[target]) for _, role, target in photos[2].pairs if role == surf)
         > 0.5
     )

@@ -31,10 +31,7 @@ def at_step(monkeypatch, step, change):
     starting_at = Batches.starting_at
 
     def tampered(self, start):
-        return (
-            change(batch) if n == step else batch
-            for n, batch in enumerate(starting_at(self, start), start + 1)
-        )
+        return (change(batch) if n == step else batch for n, batch in enumerate(starting_at(self, start), start + 1))
 
     monkeypatch.setattr(Batches, "starting_at", tampered)
 
@@ -43,15 +40,11 @@ def test_a_moved_run_scores_as_it_did_in_training(run, scenes, tmp_path):
     moved = shutil.copytree(run, tmp_path / "moved", ignore=shutil.ignore_patterns("checkpoints"))
     data = ("--data", scenes, "--split", "val")
     assert (
-        hoi_jax(
-            "eval", "--model", moved, *data, "--json", tmp_path / "eval.json", "--export", tmp_path / "r.pkl"
-        )
-        == 0
+        hoi_jax("eval", "--model", moved, *data, "--json", tmp_path / "eval.json", "--export", tmp_path / "r.pkl") == 0
     )
     assert hoi_jax("score", tmp_path / "r.pkl", *data, "--json", tmp_path / "score.json") == 0
     trained, evaluated, scored = (
-        json.loads(f.read_text())
-        for f in (run / "metrics.json", tmp_path / "eval.json", tmp_path / "score.json")
+        json.loads(f.read_text()) for f in (run / "metrics.json", tmp_path / "eval.json", tmp_path / "score.json")
     )
     assert trained == evaluated == scored | {"photos_seen_in_training": 0}
 
@@ -87,9 +80,7 @@ def test_a_signal_saves_and_the_run_resumes_on_one_device(run, scenes, tmp_path,
     assert [entry["step"] for entry in read_log(tmp_path / "broken")] == [1, 2, 3, 4, 5, 5, 6, 7, 8, 8]
 
 
-def test_a_non_finite_loss_names_the_step_term_and_photo_and_keeps_the_checkpoint(
-    run, scenes, tmp_path, monkeypatch
-):
+def test_a_non_finite_loss_names_the_step_term_and_photo_and_keeps_the_checkpoint(run, scenes, tmp_path, monkeypatch):
     def poison(batch):
         batch.input.regions.features[2] = np.nan
         return batch
@@ -143,15 +134,7 @@ def test_sigma_is_tuned_on_held_out_photos_and_cached_scores_equal_live_ones(run
     assert scores["sigma"] == tuned.inference.sigma and "role_ap_scenario_1/mean" in scores["at_paper_sigma"]
     assert len(load_splits(tuned.config).train.photos) == 21
     assert (
-        hoi_jax(
-            "eval",
-            "--model",
-            tmp_path / "run",
-            "--data",
-            scenes / "val.json",
-            "--json",
-            tmp_path / "live.json",
-        )
+        hoi_jax("eval", "--model", tmp_path / "run", "--data", scenes / "val.json", "--json", tmp_path / "live.json")
         == 0
     )
     assert json.loads((tmp_path / "live.json").read_text())["agent_ap"]["mean"] == pytest.approx(
@@ -186,11 +169,7 @@ def test_the_cache_is_reused_and_never_stale(run, scenes, monkeypatch):
         file(nudged("detector/fpn/output0/bias")),
         *(
             file(configured(o))
-            for o in (
-                "images.short_side=32",
-                "train.sampling.candidates=5",
-                "model.detector.train_proposals=9",
-            )
+            for o in ("images.short_side=32", "train.sampling.candidates=5", "model.detector.train_proposals=9")
         ),
     ]
     assert len({file(), *others}) == len(others) + 1

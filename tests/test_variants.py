@@ -41,9 +41,7 @@ def test_the_variants_of_the_branches(run, scenes, tmp_path, name):
     train(frozen(scenes, run, "data.val=null", name=f"vcoco_{name}"), tmp_path)
     trained = open_run(tmp_path)
     assert trained.config.model.density == load_config(f"vcoco_{name}").model.density
-    assert not np.array_equal(
-        trained.weights["human/actions/bias"], open_run(run).weights["human/actions/bias"]
-    )
+    assert not np.array_equal(trained.weights["human/actions/bias"], open_run(run).weights["human/actions/bias"])
     assert_predicts(tmp_path)
 
 
@@ -77,11 +75,7 @@ def boxes_found(folder, photos):
 def test_hico_det_leaves_the_detections_unchanged_and_its_export_scores_the_same(run, scenes, tmp_path):
     root, out = scenes_as_hico(scenes, tmp_path / "hico"), tmp_path / "run"
     scores = train(tiny(root, f"model.init={run}", "data.val=test", name="hico_det"), out)
-    assert {key for key in read_log(out)[0] if "loss/" in key} == {
-        "loss/action",
-        "loss/target",
-        "loss/interaction",
-    }
+    assert {key for key in read_log(out)[0] if "loss/" in key} == {"loss/action", "loss/target", "loss/interaction"}
     assert not np.array_equal(*(open_run(f).weights["detector/fpn/output0/kernel"] for f in (run, out)))
     photos = load_dataset(root, "test").photos
     np.testing.assert_allclose(boxes_found(out, photos), boxes_found(run, photos), atol=1e-3)
@@ -112,14 +106,10 @@ def test_hico_det_model_c_on_boxes_from_a_results_file(run, scenes, tmp_path):
             for label, (x1, y1, x2, y2) in zip(p.labels, p.boxes.tolist(), strict=True)
         ]
         (tmp_path / f"{split}.json").write_text(json.dumps(records))
-    config = frozen(
-        root, run, "data.val=test", f"data.detections={tmp_path}/{{split}}.json", name="hico_det_model_c"
-    )
+    config = frozen(root, run, "data.val=test", f"data.detections={tmp_path}/{{split}}.json", name="hico_det_model_c")
     assert train(config, tmp_path / "run")["default"]["full"] > 30
     photo = load_checked(str(root), "test", config).photos[0]
-    np.testing.assert_allclose(
-        boxes_found(tmp_path / "run", [photo])[0, : len(photo.boxes)], photo.boxes, atol=1e-3
-    )
+    np.testing.assert_allclose(boxes_found(tmp_path / "run", [photo])[0, : len(photo.boxes)], photo.boxes, atol=1e-3)
     assert_predicts(tmp_path / "run", "throw")
 
 
@@ -133,15 +123,11 @@ def test_branches_over_detr(detr, scenes, tmp_path, head):
         "data.val=null",
         *extra,
     ]
-    size = "model.detector={kind: detr, depth: 18, width: 64, norm: frozen, channels: 32, hidden: 16, layers: 2, min_score: 0}"
+    size = "model.detector={kind: detr, depth: 18, width: 64, norm: frozen, channels: 32, hidden: 16, layers: 2}"
     train(tiny(scenes, size, "train.freeze=[detector]", *settings), tmp_path / "run")
     assert hoi_jax("bundle", tmp_path / "run", "--out", tmp_path / "bundle") == 0
-    whole, bundled = (
-        package.load(tmp_path / name).predict(SCENE, 0)[0].interactions for name in ("run", "bundle")
-    )
-    assert whole and [found.score for found in bundled] == pytest.approx(
-        [found.score for found in whole], abs=1e-3
-    )
+    whole, bundled = (package.load(tmp_path / name).predict(SCENE, 0)[0].interactions for name in ("run", "bundle"))
+    assert whole and [found.score for found in bundled] == pytest.approx([found.score for found in whole], abs=1e-3)
 
 
 def test_spare_box_slots_change_no_attention_score():
@@ -162,22 +148,15 @@ def test_spare_box_slots_change_no_attention_score():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", shipped_configs())
 def test_the_full_size_step_and_inference_lower_for_tpu_and_cuda_on_8_devices(name):
-    config, mesh = (
-        load_config(name, ["model.dtype=bfloat16"]),
-        AbstractMesh((8,), ("data",), (AxisType.Auto,)),
-    )
+    config, mesh = (load_config(name, ["model.dtype=bfloat16"]), AbstractMesh((8,), ("data",), (AxisType.Auto,)))
     model = InteractNet(config.model, VOCABULARY, ("", *VOCABULARY.objects))
 
     def copies(tree):
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, P())), tree
-        )
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, P())), tree)
 
     def batch(tree):
         rows, sharding = config.train.batch_size, NamedSharding(mesh, P("data"))
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype, sharding=sharding), tree
-        )
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype, sharding=sharding), tree)
 
     weights = {path: jax.ShapeDtypeStruct(shape, np.float32) for path, shape in weight_shapes(model).items()}
     trainable, fixed = split_frozen(weights, config.train)
@@ -187,12 +166,8 @@ def test_the_full_size_step_and_inference_lower_for_tpu_and_cuda_on_8_devices(na
     )
     example = Example(to_pixels(SCENE, frame), to_truth(LABELS, frame, Slots(68, 20)))
     export = functools.partial(jax.export.export, platforms=("tpu", "cuda"))
-    step = export(make_step(model, config, mesh))(
-        copies(state), copies(fixed), batch(example), batch(np.False_)
-    )
-    inference = export(map_over_photos(functools.partial(apply, model), mesh))(
-        copies(weights), batch(example.input)
-    )
+    step = export(make_step(model, config, mesh))(copies(state), copies(fixed), batch(example), batch(np.False_))
+    inference = export(map_over_photos(functools.partial(apply, model), mesh))(copies(weights), batch(example.input))
     assert step.nr_devices == inference.nr_devices == 8
     assert step.mlir_module().count("stablehlo.all_reduce") > 0 and "all_gather" not in step.mlir_module()
     assert "stablehlo.all_" not in inference.mlir_module() and "bf16" in inference.mlir_module()

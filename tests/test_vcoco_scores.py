@@ -26,9 +26,7 @@ def role_ap(photos, *rows, protocol="v-coco"):
 
 
 def test_ap_is_the_area_under_the_envelope():
-    assert average_precision(np.array([True, False, False, True, True]), 4) == pytest.approx(
-        (1 + 0.6 + 0.6) / 4
-    )
+    assert average_precision(np.array([True, False, False, True, True]), 4) == pytest.approx((1 + 0.6 + 0.6) / 4)
 
 
 def test_an_iou_of_exactly_a_half_matches():
@@ -69,9 +67,7 @@ def test_ties_go_by_photo_and_then_row():
 
 
 def test_true_boxes_are_clipped_and_slivers_are_left_out():
-    beyond = photo(
-        1, [[150, 10, 900, 90], BALL, [5, 5, 6, 50]], [0, 1, 0], {0: ["kick"], 2: ["kick"]}, [(0, 0, 1)]
-    )
+    beyond = photo(1, [[150, 10, 900, 90], BALL, [5, 5, 6, 50]], [0, 1, 0], {0: ["kick"], 2: ["kick"]}, [(0, 0, 1)])
     assert role_ap([beyond], (0, [150, 10, 200, 90], BALL, 1)) == (100, 100)
     sliver = photo(1, [MAN, [60, 60, 61, 80]], [0, 1], {0: ["kick"]}, [(0, 0, 1)])
     assert role_ap([sliver], (0, MAN, NO_BOX, 1)) == (100, 100)
@@ -84,9 +80,7 @@ def test_own_data_may_give_a_role_two_targets():
 
 
 def test_a_class_without_detections_scores_0_and_one_without_positives_is_left_out():
-    scores = score(
-        dataset_of(KICKER), detections_of((0, "kick", MAN, NO_BOX, 1), (0, "kick obj", MAN, BALL, np.nan))
-    )
+    scores = score(dataset_of(KICKER), detections_of((0, "kick", MAN, NO_BOX, 1), (0, "kick obj", MAN, BALL, np.nan)))
     assert scores["agent_ap"] == {"mean": 100, "per_class": {"smile": None, "kick": 100}}
     assert scores["role_ap_scenario_1"]["mean"] == 0
     assert "no positives: smile" in remarks(scores)[0]
@@ -112,11 +106,7 @@ def slow_role_ap(photos, rows):
             )
             claimed |= {(p, person)} if hits[-1] else set()
     precision = np.cumsum(hits) / np.arange(1, len(hits) + 1)
-    return (
-        100
-        * sum(precision[i:].max() for i in np.flatnonzero(hits))
-        / sum(p.actions[:, 1].sum() for p in photos)
-    )
+    return 100 * sum(precision[i:].max() for i in np.flatnonzero(hits)) / sum(p.actions[:, 1].sum() for p in photos)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -127,11 +117,7 @@ def test_role_ap_equals_the_loop(seed):
         deeds = {i: ["kick"] * (rng.random() < 0.7) for i in range(3) if rng.random() < 0.8}
         photos.append(
             photo(
-                p,
-                boxes,
-                [0, 0, 0, 1, 1, 1],
-                deeds,
-                [(i, 0, i + 3) for i in deeds if deeds[i] and rng.random() < 0.7],
+                p, boxes, [0, 0, 0, 1, 1, 1], deeds, [(i, 0, i + 3) for i in deeds if deeds[i] and rng.random() < 0.7]
             )
         )
         for i in rng.integers(3, size=8):
@@ -143,24 +129,14 @@ def test_role_ap_equals_the_loop(seed):
 def test_each_false_positive_gets_its_cause():
     third = [10, 110, 50, 190]
     labels = photo(
-        1,
-        [MAN, BALL, WOMAN, FAR, third],
-        [0, 1, 0, 1, 0],
-        {0: ["kick"], 2: ["kick"], 4: []},
-        [(0, 0, 1), (2, 0, 3)],
+        1, [MAN, BALL, WOMAN, FAR, third], [0, 1, 0, 1, 0], {0: ["kick"], 2: ["kick"], 4: []}, [(0, 0, 1), (2, 0, 3)]
     )
     pairs = [(MAN, BALL), (BALL, BALL), (third, BALL), (MAN, FAR), (MAN, [70, 70, 99, 99]), (MAN, BALL)]
     found = detections_of(*((0, "kick obj", *pair, -i) for i, pair in enumerate(pairs)))
     causes = diagnose(dataset_of(labels), judge(dataset_of(labels), found))["kick obj"]
     assert causes[0] == HIT
     assert [list(CAUSES)[cause] for cause in causes[1:]] == [
-        *(
-            "wrong person",
-            "wrong verb",
-            "another person's object",
-            "wrong or badly placed object",
-            "duplicate",
-        )
+        *("wrong person", "wrong verb", "another person's object", "wrong or badly placed object", "duplicate")
     ]
 
 
@@ -173,9 +149,7 @@ def test_the_official_file_has_inclusive_corners_and_a_record_for_each_extra_tar
     assert (first["image_id"], first["person_box"], first["kick_agent"]) == (1, [10, 10, 49, 89], 0.5)
     assert (first["kick_obj"], second["kick_obj"]) == ([150, 150, 189, 189, 0.75], [60, 60, 79, 79, 0.25])
     assert np.isnan([first["smile_agent"], second["kick_agent"]]).all()
-    assert score(dataset_of(KICKER), read_results(file, dataset_of(KICKER))) == score(
-        dataset_of(KICKER), found
-    )
+    assert score(dataset_of(KICKER), read_results(file, dataset_of(KICKER))) == score(dataset_of(KICKER), found)
 
 
 @pytest.mark.parametrize("protocol", [0, 2, 4, 5])
@@ -187,9 +161,7 @@ def test_a_pickle_may_hold_numpy_values(tmp_path, protocol):
         "kick_obj": np.array([*BALL, 1.0]),
     }
     (file := tmp_path / "r.pkl").write_bytes(pickle.dumps([record], protocol))
-    assert (
-        score(dataset_of(KICKER), read_results(file, dataset_of(KICKER)))["role_ap_scenario_1"]["mean"] == 100
-    )
+    assert score(dataset_of(KICKER), read_results(file, dataset_of(KICKER)))["role_ap_scenario_1"]["mean"] == 100
 
 
 class Toucher:
@@ -215,10 +187,7 @@ def test_a_pickle_that_names_anything_else_is_refused_and_not_run(tmp_path):
         (pickle.dumps([]), "is empty"),
         (pickle.dumps({"a": 1}), "a list with a dict per person"),
         (pickle.dumps([{"image_id": 9, "person_box": MAN, "kick_agent": 1}]), "another split"),
-        (
-            pickle.dumps([{"image_id": 1, "person_box": MAN, "kick_obj": BALL}]),
-            "'kick_obj' must be 5 numbers",
-        ),
+        (pickle.dumps([{"image_id": 1, "person_box": MAN, "kick_obj": BALL}]), "'kick_obj' must be 5 numbers"),
         (pickle.dumps([{"image_id": 1, "person_box": MAN, "swim_agent": 1}]), "none of the keys"),
         (pickle.dumps([np.array([None])]), "not numbers"),
         (pickle.dumps([{"image_id": 1}])[:-5], "not a V-COCO result file"),
@@ -238,9 +207,7 @@ def test_the_array_api_checks_its_shapes():
 def test_box_ap_by_hand():
     # The ball's IoU is 0.8, which passes seven of COCO's ten thresholds.
     found = detections_of((0, "person", MAN, NO_BOX, 1), (0, "ball", [60, 60, 76.1, 80], NO_BOX, 1))
-    assert score(dataset_of(KICKER), found)["box_ap"]["per_class"] == pytest.approx(
-        {"person": 100, "ball": 70}
-    )
+    assert score(dataset_of(KICKER), found)["box_ap"]["per_class"] == pytest.approx({"person": 100, "ball": 70})
 
 
 def test_the_evaluators_import_no_jax():

@@ -62,9 +62,9 @@ def test_faster_rcnn_equals_torchvision(state, tmp_path):
 
 def test_detr_equals_transformers(tmp_path):
     model, weights = imported(seeded_weights(PEERS["detr"]["shapes"]), tmp_path, "detr")
-    found = jax.jit(
-        lambda w: apply(model, w, method=lambda m: m.detector.queries(m.features(PIXELS), PIXELS.size))
-    )(weights)
+    found = jax.jit(lambda w: apply(model, w, method=lambda m: m.detector.queries(m.features(PIXELS), PIXELS.size)))(
+        weights
+    )
     assert_same(found, PEERS["detr"], list(range(10)))
 
 
@@ -90,22 +90,15 @@ def test_a_timm_resnet_fills_the_backbone_and_each_c4_branch(state, tmp_path):
     )
     for part in ("detector/box_head", "human", "interaction"):
         assert np.array_equal(
-            weights[f"{part}/trunk/res5/block1/conv2/kernel"],
-            timm["layer4.1.conv2.weight"].transpose(2, 3, 1, 0),
+            weights[f"{part}/trunk/res5/block1/conv2/kernel"], timm["layer4.1.conv2.weight"].transpose(2, 3, 1, 0)
         )
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (
-            lambda s: s | {"roi_heads.mask_head.weight": np.zeros(1)},
-            "unmatched weights: roi_heads.mask_head.weight",
-        ),
-        (
-            lambda s: {k: v for k, v in s.items() if "fc7" not in k},
-            "no weights for detector/box_head/trunk/fc2",
-        ),
+        (lambda s: s | {"roi_heads.mask_head.weight": np.zeros(1)}, "unmatched weights: roi_heads.mask_head.weight"),
+        (lambda s: {k: v for k, v in s.items() if "fc7" not in k}, "no weights for detector/box_head/trunk/fc2"),
         (
             lambda s: s | {"backbone.body.layer1.2.conv1.weight": np.zeros((1, 1, 1, 1))},
             "no place for detector/backbone/res2/block2",
@@ -120,9 +113,7 @@ def test_a_weight_that_does_not_fit_is_an_error(state, tmp_path, change, message
 
 def test_a_new_vocabulary_keeps_what_fits_and_says_what_it_replaced(run, capsys):
     # As many verbs as before, under other names: equal shapes must not pass for a fit.
-    new = Vocabulary(
-        ("person", "kite", "crêpe"), tuple("abcde"), tuple(Role(verb, "obj") for verb in "abcde")
-    )
+    new = Vocabulary(("person", "kite", "crêpe"), tuple("abcde"), tuple(Role(verb, "obj") for verb in "abcde"))
     model, weights, _ = initialise(tiny("", f"model.init={run}"), new)
     old, said = open_run(run).weights, capsys.readouterr().err
     replaced = {

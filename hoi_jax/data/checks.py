@@ -55,12 +55,8 @@ def with_inspections(dataset: Dataset, inspections: Iterable[Inspection]) -> Dat
                 cause = f"labelled as {photo.width} × {photo.height}, but the photo is {found.width} × {found.height}"
                 # A few of HICO-DET's official sizes are wrong, while their boxes follow the stored pixels.
                 faults.append(Fault(dataset.file, record, cause, fatal=dataset.protocol != "hico-det"))
-            photo = dataclasses.replace(
-                photo, width=found.width, height=found.height, checksum=found.checksum
-            )
-        faults += [
-            Fault(dataset.file, record, *fault) for fault in _box_faults(photo, dataset.protocol == "own")
-        ]
+            photo = dataclasses.replace(photo, width=found.width, height=found.height, checksum=found.checksum)
+        faults += [Fault(dataset.file, record, *fault) for fault in _box_faults(photo, dataset.protocol == "own")]
         photos.append(photo)
     return dataclasses.replace(dataset, photos=photos, faults=faults)
 
@@ -76,10 +72,7 @@ def _box_faults(photo: Photo, strict: bool) -> Iterator[tuple[str, bool]]:
         if overshoot[row] > 1:
             # Labelling tools overshoot by a little. More than that means another convention or size.
             fatal = strict and bool(overshoot[row] > 2 + 0.02 * size.max())
-            yield (
-                f"{box} is outside the {size[0]} × {size[1]} photo{'' if fatal else ', so it is clipped'}",
-                fatal,
-            )
+            yield (f"{box} is outside the {size[0]} × {size[1]} photo{'' if fatal else ', so it is clipped'}", fatal)
         else:
             yield f"{box} has no area, so it is not trained on", False
 
@@ -87,9 +80,7 @@ def _box_faults(photo: Photo, strict: bool) -> Iterator[tuple[str, bool]]:
 def shared_photos(first: Dataset, second: Dataset, fatal: bool) -> list[Fault]:
     known = {photo.identity for photo in first.photos}
     return [
-        Fault(
-            second.file, f"image {photo.id} ({photo.file_name})", f"the photo is also in {first.file}", fatal
-        )
+        Fault(second.file, f"image {photo.id} ({photo.file_name})", f"the photo is also in {first.file}", fatal)
         for photo in second.photos
         if photo.identity in known
     ]

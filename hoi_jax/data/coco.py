@@ -86,8 +86,7 @@ class Builder:
         categories = self._by_id(instances.categories, "category")
         self._categories = [(id, category.name) for id, category in categories.items()]
         label_of = {
-            plain_id(c.id): i
-            for c, i in zip(instances.categories, positions(names, self.objects), strict=True)
+            plain_id(c.id): i for c, i in zip(instances.categories, positions(names, self.objects), strict=True)
         }
         images = self._by_id(instances.images, "image")
         wanted = dict.fromkeys(images if only is None else map(plain_id, only))
@@ -166,15 +165,11 @@ class Builder:
             if place[0] == person[0]:
                 self._pairs[person[0]][person[1], role, place[1]] = None
             else:
-                self.faults.append(
-                    Fault(str(file), record, f"its target, annotation {target}, is in another photo")
-                )
+                self.faults.append(Fault(str(file), record, f"its target, annotation {target}, is in another photo"))
 
     def build(self, file: object, roles: Sequence[Role], protocol: Protocol, **fields: Any) -> Dataset:
         photos = [
-            dataclasses.replace(
-                photo, pairs=np.array(sorted(self._pairs[i]), np.int32).reshape(-1, 3), **fields
-            )
+            dataclasses.replace(photo, pairs=np.array(sorted(self._pairs[i]), np.int32).reshape(-1, 3), **fields)
             for i, photo in enumerate(self.photos)
         ]
         vocabulary = Vocabulary(self.objects, self.verbs, tuple(roles))
@@ -186,6 +181,4 @@ def read_instances(files: Sequence[epath.Path]) -> Instances:
     if any(part.categories != parts[0].categories for part in parts):
         raise UserError(f"{files[0].parent}: its instances files disagree on the categories")
     images = [image for part in parts for image in part.images]
-    return Instances(
-        images, [annotation for part in parts for annotation in part.annotations], parts[0].categories
-    )
+    return Instances(images, [annotation for part in parts for annotation in part.annotations], parts[0].categories)

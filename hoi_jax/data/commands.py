@@ -27,8 +27,7 @@ def check(data: str, split: str | None) -> list[Fault]:
             faults.append(Fault(data, f"split {name}", str(error)))
             continue
         results.print(
-            f"\n{name}: {len(dataset.photos)} photos, {dataset.protocol} labels in {dataset.file}",
-            soft_wrap=True,
+            f"\n{name}: {len(dataset.photos)} photos, {dataset.protocol} labels in {dataset.file}", soft_wrap=True
         )
         _print_counts(dataset)
         faults += dataset.faults
@@ -71,6 +70,4 @@ def _print_counts(dataset: Dataset) -> None:
         interactions = rows("persons", vocabulary.verbs, np.nonzero(labels.actions)[1]) + rows(
             "pairs", vocabulary.role_titles, labels.pair_role
         )
-    print_table(
-        ["", "class", "count"], rows("boxes", vocabulary.objects, labels.labels) + interactions, left=2
-    )
+    print_table(["", "class", "count"], rows("boxes", vocabulary.objects, labels.labels) + interactions, left=2)

@@ -128,11 +128,7 @@ class Dataset:
     def in_vocabulary(self, vocabulary: Vocabulary) -> "Dataset":
         """The same labels, numbered by a vocabulary that has all of this one's objects."""
         own = self.vocabulary
-        if (own.objects, own.verbs, own.role_titles) == (
-            vocabulary.objects,
-            vocabulary.verbs,
-            vocabulary.role_titles,
-        ):
+        if (own.objects, own.verbs, own.role_titles) == (vocabulary.objects, vocabulary.verbs, vocabulary.role_titles):
             return dataclasses.replace(self, vocabulary=vocabulary)
         objects, roles = (
             positions(own.objects, vocabulary.objects),
@@ -155,9 +151,7 @@ class Dataset:
                 given=photo.given and photo.given._replace(labels=objects[photo.given.labels]),
             )
 
-        return dataclasses.replace(
-            self, vocabulary=vocabulary, photos=[renumber(photo) for photo in self.photos]
-        )
+        return dataclasses.replace(self, vocabulary=vocabulary, photos=[renumber(photo) for photo in self.photos])
 
 
 def merge(datasets: Sequence[Dataset], vocabulary: Vocabulary | None = None) -> Dataset:

@@ -42,9 +42,7 @@ class Slots(NamedTuple):
 
     @classmethod
     def fitting(cls, photos: Sequence[Photo]) -> "Slots":
-        return cls(
-            max(1, *(len(photo.boxes) for photo in photos)), max(1, *(len(photo.pairs) for photo in photos))
-        )
+        return cls(max(1, *(len(photo.boxes) for photo in photos)), max(1, *(len(photo.pairs) for photo in photos)))
 
 
 def frame_for(width: int, height: int, config: ImageConfig, flip: bool = False) -> Frame:
@@ -84,9 +82,7 @@ def load_pixels(photo: Photo, frame: Frame, slots: int) -> Pixels:
 def to_regions(given: ScoredBoxes, frame: Frame, slots: int) -> Regions:
     order = np.argsort(-given.scores, kind="stable")
     scores, labels = given.scores[order].astype(np.float32), given.labels[order].astype(np.int32)
-    return fit_rows(
-        Regions(frame.place(given.boxes[order]), scores, labels, np.ones(len(order), bool)), slots
-    )
+    return fit_rows(Regions(frame.place(given.boxes[order]), scores, labels, np.ones(len(order), bool)), slots)
 
 
 def to_truth(photo: Photo, frame: Frame, slots: Slots) -> Truth:

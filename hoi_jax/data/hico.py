@@ -37,11 +37,7 @@ class _Record(NamedTuple):
 def official_classes() -> list[HoiClass]:
     lines = Path(__file__).with_name("hico_classes.txt").read_text().splitlines()
     rows = [line.split() for line in lines if not line.startswith("#")]
-    return [
-        HoiClass(verb.rstrip("*"), name.rstrip(":"), verb.endswith("*"))
-        for name, *verbs in rows
-        for verb in verbs
-    ]
+    return [HoiClass(verb.rstrip("*"), name.rstrip(":"), verb.endswith("*")) for name, *verbs in rows for verb in verbs]
 
 
 def read_mat(file: epath.Path, *names: str, squeeze: bool = True) -> dict[str, Any]:
@@ -86,12 +82,7 @@ def _official_record(image: Any, file: epath.Path, faults: list[Fault]) -> _Reco
                     pairs.append(_Pair(hoi, humans[human - 1], objects[target - 1]))
                 else:
                     faults.append(
-                        Fault(
-                            str(file),
-                            name,
-                            "a connection names a box that is not there, so it is left out",
-                            False,
-                        )
+                        Fault(str(file), name, "a connection names a box that is not there, so it is left out", False)
                     )
     return _Record(name, (int(image["size"]["width"]), int(image["size"]["height"])), pairs, present)
 
@@ -116,22 +107,13 @@ def read_upt(file: epath.Path, text: str) -> Dataset:
     """Classes are taken by name, so either order of the objects gives the same Dataset."""
     upt: _Upt = parse_json(text, _Upt, file)
     try:
-        names = [
-            (upt.verbs[verb], upt.objects[name].replace(" ", "_"))
-            for _, name, verb in sorted(upt.correspondence)
-        ]
+        names = [(upt.verbs[verb], upt.objects[name].replace(" ", "_")) for _, name, verb in sorted(upt.correspondence)]
         records = [
-            _Record(
-                name,
-                size,
-                [_Pair(*pair) for pair in zip(image.hoi, image.boxes_h, image.boxes_o, strict=True)],
-            )
+            _Record(name, size, [_Pair(*pair) for pair in zip(image.hoi, image.boxes_h, image.boxes_o, strict=True)])
             for name, size, image in zip(upt.filenames, upt.size, upt.annotation, strict=True)
         ]
     except (IndexError, ValueError):
-        raise UserError(
-            f"{file}: its lists differ in length, or `correspondence` names an unknown id"
-        ) from None
+        raise UserError(f"{file}: its lists differ in length, or `correspondence` names an unknown id") from None
     if upt.rare is None:
         return _build(file, _classes(names, list), records, [])
     return _build(file, [HoiClass(*name, i in upt.rare) for i, name in enumerate(names)], records, [])
@@ -159,9 +141,7 @@ def read_qpic(file: epath.Path, text: str) -> Dataset:
     images: list[_QpicImage] = parse_json(text, list[_QpicImage], file)
     classes, records, faults = official_classes(), [], []
     verb_ids = {verb: id for id, verb in enumerate(sorted({hoi.verb for hoi in classes}), 1)}
-    class_of = {
-        (verb_ids[hoi.verb], COCO_SLOTS.index(canonical(hoi.object))): i for i, hoi in enumerate(classes)
-    }
+    class_of = {(verb_ids[hoi.verb], COCO_SLOTS.index(canonical(hoi.object))): i for i, hoi in enumerate(classes)}
     # The training file, which alone has `hoi_category_id`, counts pixels from 0.
     shift = any(pair.hoi_category_id is not None for image in images for pair in image.hoi_annotation)
     for image in images:
@@ -170,12 +150,7 @@ def read_qpic(file: epath.Path, text: str) -> Dataset:
         for pair in image.hoi_annotation:
             if not (0 <= pair.subject_id < len(boxes) and 0 <= pair.object_id < len(boxes)):
                 faults.append(
-                    Fault(
-                        str(file),
-                        image.file_name,
-                        "a pair names a box that is not there, so it is left out",
-                        False,
-                    )
+                    Fault(str(file), image.file_name, "a pair names a box that is not there, so it is left out", False)
                 )
                 continue
             key = (pair.category_id, image.annotations[pair.object_id].category_id)
@@ -224,13 +199,8 @@ def _with_image_labels(records: list[_Record], roots: Sequence[epath.Path]) -> l
 
 def _build(file: epath.Path, classes: list[HoiClass], records: list[_Record], faults: list[Fault]) -> Dataset:
     objects, verbs = sorted({PERSON, *(hoi.object for hoi in classes)}), sorted({hoi.verb for hoi in classes})
-    roles = tuple(
-        Role(verb, "obj", tuple(hoi.object for hoi in classes if hoi.verb == verb)) for verb in verbs
-    )
-    verb_of, object_of = (
-        [verbs.index(hoi.verb) for hoi in classes],
-        [objects.index(hoi.object) for hoi in classes],
-    )
+    roles = tuple(Role(verb, "obj", tuple(hoi.object for hoi in classes if hoi.verb == verb)) for verb in verbs)
+    verb_of, object_of = ([verbs.index(hoi.verb) for hoi in classes], [objects.index(hoi.object) for hoi in classes])
     here, person = file.resolve().parent, objects.index(PERSON)
     roots = [here, here.parent] if here.name == "annotations" else [here]
     folders = [root / folder for root in roots for folder in ("images", "hico_20160224_det/images")]
@@ -241,9 +211,7 @@ def _build(file: epath.Path, classes: list[HoiClass], records: list[_Record], fa
             for hoi in (*(pair.hoi for pair in record.pairs), *(record.present or ()))
             if not 0 <= hoi < len(classes)
         ]:
-            faults.append(
-                Fault(str(file), record.file_name, f"unknown class id {unknown[0]}, counting from 0")
-            )
+            faults.append(Fault(str(file), record.file_name, f"unknown class id {unknown[0]}, counting from 0"))
             record = record._replace(pairs=[], present=[])
         rows: dict[tuple[Corners, int], int] = {}
         links = [
@@ -268,15 +236,11 @@ def _build(file: epath.Path, classes: list[HoiClass], records: list[_Record], fa
             labelled=labelled,
             actions=actions,
             pairs=pairs,
-            read=file_reader(
-                lambda: (folder / place for folder in folders for place in (f"{part}/{name}", name))
-            ),
+            read=file_reader(lambda: (folder / place for folder in folders for place in (f"{part}/{name}", name))),
             known_objects=None
             if record.present is None
             else np.array(sorted({object_of[i] for i in record.present}), np.int32),
         )
 
     photos = [photo(record) for record in _with_image_labels(records, roots)]
-    return Dataset(
-        str(file), Vocabulary(tuple(objects), tuple(verbs), roles), photos, "hico-det", faults, classes
-    )
+    return Dataset(str(file), Vocabulary(tuple(objects), tuple(verbs), roles), photos, "hico-det", faults, classes)

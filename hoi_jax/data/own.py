@@ -127,12 +127,8 @@ def _with_allowed_objects(dataset: Dataset, declared: list[_Role]) -> Dataset:
                 raise UserError(
                     f"{dataset.file}, role {role.title}: unknown category {name!r}; {choices(name, vocabulary.objects)}"
                 )
-        roles.append(
-            Role(role.verb, role.name, tuple(names or (vocabulary.objects[i] for i in sorted(seen[number]))))
-        )
-    return dataclasses.replace(
-        dataset, vocabulary=Vocabulary(vocabulary.objects, vocabulary.verbs, tuple(roles))
-    )
+        roles.append(Role(role.verb, role.name, tuple(names or (vocabulary.objects[i] for i in sorted(seen[number])))))
+    return dataclasses.replace(dataset, vocabulary=Vocabulary(vocabulary.objects, vocabulary.verbs, tuple(roles)))
 
 
 def write_own(dataset: Dataset, file: AnyPath) -> None:
@@ -147,9 +143,7 @@ def write_own(dataset: Dataset, file: AnyPath) -> None:
             label, crowd = int(photo.labels[row]), bool(photo.crowd[row])
             unlabelled = bool(label == vocabulary.person and not photo.labelled[row].any())
             box = (x1, y1, x2 - x1, y2 - y1)
-            annotations.append(
-                Annotation(first + row, photo.id, label + 1, box, iscrowd=crowd, unlabelled=unlabelled)
-            )
+            annotations.append(Annotation(first + row, photo.id, label + 1, box, iscrowd=crowd, unlabelled=unlabelled))
         unpaired = photo.actions.copy()
         for person, number, target in photo.pairs.tolist():
             role = vocabulary.roles[number]
@@ -171,6 +165,4 @@ def write_own(dataset: Dataset, file: AnyPath) -> None:
         )
         for verb in vocabulary.verbs
     ]
-    write_json(
-        file, _File(images, annotations, categories, verbs, interactions, dataset.photos[0].orientation)
-    )
+    write_json(file, _File(images, annotations, categories, verbs, interactions, dataset.photos[0].orientation))

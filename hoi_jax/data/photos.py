@@ -14,21 +14,7 @@ RGB = UInt8[np.ndarray, "rows columns 3"]
 
 MAX_PIXELS = 175_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM")
-SUFFIXES = {
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".bmp",
-    ".tif",
-    ".tiff",
-    ".gif",
-    ".avif",
-    ".ppm",
-    ".pgm",
-}
+SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".ppm", ".pgm"}
 
 # Pillow's own limit is twice its warning's, which is just above ours.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -38,18 +24,14 @@ class BadPhoto(ValueError):
     """The message gives the cause; the caller knows the file."""
 
 
-def decode(
-    content: bytes, size: tuple[int, int] | None = None, orientation: Orientation | None = "upright"
-) -> RGB:
+def decode(content: bytes, size: tuple[int, int] | None = None, orientation: Orientation | None = "upright") -> RGB:
     """Decode a file. Given its labels' `(width, height)`, take the orientation that has that size."""
     too_large = f"the photo has more than {MAX_PIXELS:,} pixels"
     try:
         with Image.open(io.BytesIO(content), formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise BadPhoto(too_large)
-            if (
-                image.format != "MPO" and getattr(image, "n_frames", 1) > 1
-            ):  # A phone's MPO adds only previews.
+            if image.format != "MPO" and getattr(image, "n_frames", 1) > 1:  # A phone's MPO adds only previews.
                 raise BadPhoto("it has several frames or pages; save them as separate photos or as a video")
             turn = image.getexif().get(ExifTags.Base.Orientation, 1)
             upright = turn in range(2, 9) and _follows_exif(image.size, turn, size, orientation)
@@ -95,9 +77,7 @@ def from_pil(image: Image.Image, upright: bool = True) -> RGB:
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         try:
             image = (
-                ImageCms.profileToProfile(
-                    image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
-                )
+                ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB")
                 or image
             )
         except ImageCms.PyCMSError as error:
@@ -110,9 +90,7 @@ def from_array(pixels: np.ndarray) -> RGB:
     if pixels.ndim == 2:
         pixels = pixels[..., None]
     if pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4) or not pixels.size:
-        raise BadPhoto(
-            f"expected an array of (height, width) or (height, width, 1, 3 or 4), not {pixels.shape}"
-        )
+        raise BadPhoto(f"expected an array of (height, width) or (height, width, 1, 3 or 4), not {pixels.shape}")
     if pixels.shape[0] * pixels.shape[1] > MAX_PIXELS:
         raise BadPhoto(f"the photo has more than {MAX_PIXELS:,} pixels")
     if pixels.dtype == np.uint16:
@@ -120,9 +98,7 @@ def from_array(pixels: np.ndarray) -> RGB:
     elif pixels.dtype.kind == "f" and pixels.min() >= 0 and pixels.max() <= 1:
         pixels = np.round(pixels * 255).astype(np.uint8)
     elif pixels.dtype != np.uint8:
-        raise BadPhoto(
-            f"expected uint8, uint16 or floats from 0 to 1, not {pixels.dtype} up to {pixels.max()}"
-        )
+        raise BadPhoto(f"expected uint8, uint16 or floats from 0 to 1, not {pixels.dtype} up to {pixels.max()}")
     if pixels.shape[2] == 4:
         image = Image.fromarray(pixels)
         return np.asarray(Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB"))

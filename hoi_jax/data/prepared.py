@@ -75,15 +75,8 @@ def write_prepared(dataset: Dataset, out: AnyPath, split: str) -> None:
         pkg_dir_path = epath.Path(__file__).parent
 
         def _info(self) -> Any:
-            features = {
-                "index": np.int64,
-                "file_name": np.str_,
-                "photo": tfds.features.Tensor(shape=(), dtype=np.str_),
-            }
-            features |= {
-                "boxes": flat(np.float32),
-                **{name: flat(np.int32) for name in ("labels", "actions", "pairs")},
-            }
+            features = {"index": np.int64, "file_name": np.str_, "photo": tfds.features.Tensor(shape=(), dtype=np.str_)}
+            features |= {"boxes": flat(np.float32), **{name: flat(np.int32) for name in ("labels", "actions", "pairs")}}
             return Info(builder=self, features=tfds.features.FeaturesDict(features), disable_shuffling=True)
 
         def _split_generators(self, _: Any) -> dict[str, Any]:
@@ -93,11 +86,7 @@ def write_prepared(dataset: Dataset, out: AnyPath, split: str) -> None:
             with progress_bar() as bar:
                 for i, photo in enumerate(bar.track(dataset.photos, description=f"Preparing {split}")):
                     content = photo.read() if photo.read and photo.checksum else b""
-                    whole = {
-                        "labels": photo.labels,
-                        "actions": np.argwhere(photo.actions),
-                        "pairs": photo.pairs,
-                    }
+                    whole = {"labels": photo.labels, "actions": np.argwhere(photo.actions), "pairs": photo.pairs}
                     arrays = {name: array.ravel().astype(np.int32) for name, array in whole.items()}
                     arrays["boxes"] = photo.boxes.ravel().astype(np.float32)
                     yield i, {"index": i, "file_name": photo.file_name, "photo": content, **arrays}
@@ -118,17 +107,14 @@ def read_prepared(file: epath.Path) -> Dataset:
         if msgspec.msgpack.decode(content, type=dict[str, msgspec.Raw]).get("format") != msgspec.Raw(
             msgspec.msgpack.encode(FORMAT)
         ):
-            raise UserError(
-                f"{file}: not prepared data of format {FORMAT}; if a newer hoi-jax wrote it, upgrade"
-            )
+            raise UserError(f"{file}: not prepared data of format {FORMAT}; if a newer hoi-jax wrote it, upgrade")
         index = msgspec.msgpack.decode(content, type=_Index)
     except msgspec.DecodeError as error:
         raise UserError(f"{file}: {error}") from None
     read = _record_reader(file.parent / file.name.removesuffix(INDEX_SUFFIX) / _TFDS_NAME / _TFDS_VERSION)
     photos = [
         dataclasses.replace(
-            _unpack(labels, len(index.vocabulary.verbs)),
-            read=functools.partial(read, i) if labels.checksum else None,
+            _unpack(labels, len(index.vocabulary.verbs)), read=functools.partial(read, i) if labels.checksum else None
         )
         for i, labels in enumerate(index.photos)
     ]
@@ -154,11 +140,7 @@ def _pack(photo: Photo) -> _Labels:
     return _Labels(
         *(photo.id, photo.file_name, photo.width, photo.height, photo.orientation, photo.checksum, known),
         *(photo.boxes.ravel().tolist(), photo.labels.tolist(), photo.crowd.tolist()),
-        *(
-            np.packbits(photo.labelled).tobytes(),
-            np.packbits(photo.actions).tobytes(),
-            photo.pairs.ravel().tolist(),
-        ),
+        *(np.packbits(photo.labelled).tobytes(), np.packbits(photo.actions).tobytes(), photo.pairs.ravel().tolist()),
     )
 
 
@@ -166,11 +148,7 @@ def _unpack(labels: _Labels, verbs: int) -> Photo:
     count = len(labels.labels)
 
     def bits(packed: bytes) -> np.ndarray:
-        return (
-            np.unpackbits(np.frombuffer(packed, np.uint8), count=count * verbs)
-            .reshape(count, verbs)
-            .astype(bool)
-        )
+        return np.unpackbits(np.frombuffer(packed, np.uint8), count=count * verbs).reshape(count, verbs).astype(bool)
 
     return Photo(
         *(labels.id, labels.file_name, labels.width, labels.height),

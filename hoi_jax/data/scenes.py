@@ -55,29 +55,21 @@ def _random_pose(rng: np.random.Generator) -> _Pose:
             angle = rng.uniform(-45, 0)
             x, y = 0.72 * math.cos(math.radians(angle)), 0.72 * math.sin(math.radians(angle)) - 0.25
             return _Pose(
-                ("stand", "throw"),
-                (angle, resting[1]),
-                apart,
-                [_Thing(BALL, x, y, "throw obj"), _Thing(BALL, -x, y)],
+                ("stand", "throw"), (angle, resting[1]), apart, [_Thing(BALL, x, y, "throw obj"), _Thing(BALL, -x, y)]
             )
         case "kick":
             things = [_Thing(BALL, 0.66, 0.25, "kick obj"), _Thing(BALL, -0.66, 0.25)]
             return _Pose(("kick",), resting, (15, _DOWN), things)
         case "hit":
             things = [_Thing(RACKET, 0.52, 0.05, "hit instr"), _Thing(BALL, 0.66, -0.42, "hit obj")]
-            return _Pose(
-                ("stand", "hit"), (10, 45), apart, things + [_Thing(name, -x, y) for name, x, y, _ in things]
-            )
+            return _Pose(("stand", "hit"), (10, 45), apart, things + [_Thing(name, -x, y) for name, x, y, _ in things])
         case "fly":
             # The pose is symmetric, so the kite has two likely places.
             things = [_Thing(KITE, 0.7, -0.75, "fly obj"), _Thing(KITE, rng.choice([-0.6, 0.6]), 0.25)]
             return _Pose(("stand", "fly"), (-45, -135), apart, things)
         case _:
             return _Pose(
-                ("stand",),
-                resting,
-                apart,
-                [_Thing(str(rng.choice(list(_HALF_SIDES))), 0.66, rng.uniform(-0.6, 0.3))],
+                ("stand",), resting, apart, [_Thing(str(rng.choice(list(_HALF_SIDES))), 0.66, rng.uniform(-0.6, 0.3))]
             )
 
 
@@ -85,17 +77,10 @@ def _limbs(pose: _Pose) -> np.ndarray:
     """Line segments, as `(segments, 2 ends, 2)`."""
 
     def limb(y: float, degrees: float, length: float) -> list[tuple[float, float]]:
-        return [
-            (0, y),
-            (length * math.cos(math.radians(degrees)), y + length * math.sin(math.radians(degrees))),
-        ]
+        return [(0, y), (length * math.cos(math.radians(degrees)), y + length * math.sin(math.radians(degrees)))]
 
     return np.array(
-        [
-            limb(0.05, -90, 0.4),
-            *(limb(-0.25, a, 0.34) for a in pose.arms),
-            *(limb(0.05, a, 0.42) for a in pose.legs),
-        ]
+        [limb(0.05, -90, 0.4), *(limb(-0.25, a, 0.34) for a in pose.arms), *(limb(0.05, a, 0.42) for a in pose.legs)]
     )
 
 
@@ -114,9 +99,7 @@ def _draw_thing(image: RGB, name: str, box: np.ndarray, colour: list[int]) -> No
 def make_scene(number: int, seed: int, hidden: float = 0.0) -> tuple[RGB, Photo]:
     """A scene and its labels. `hidden` is the share of targets that are left out of the picture."""
     rng = np.random.default_rng([seed, number])
-    image = cv2.resize(
-        rng.integers(190, 256, (3, 3, 3), np.uint8), (SIDE, SIDE), interpolation=cv2.INTER_LINEAR
-    )
+    image = cv2.resize(rng.integers(190, 256, (3, 3, 3), np.uint8), (SIDE, SIDE), interpolation=cv2.INTER_LINEAR)
     hues = {PERSON: (50, 50, 70), BALL: (215, 90, 50), RACKET: (50, 140, 70), KITE: (70, 110, 215)}
     boxes, names, deeds, pairs = np.zeros((0, 4)), [], {}, []
 
@@ -140,18 +123,14 @@ def make_scene(number: int, seed: int, hidden: float = 0.0) -> tuple[RGB, Photo]
             continue
         place, person, ink = places[free.argmax()], len(boxes), colour(PERSON)
         cv2.polylines(image, list(np.round(limbs + place[:2]).astype(np.int32)), False, ink, 4, cv2.LINE_AA)
-        cv2.circle(
-            image, np.round(head + place[:2]).astype(int).tolist(), round(0.1 * height), ink, -1, cv2.LINE_AA
-        )
+        cv2.circle(image, np.round(head + place[:2]).astype(int).tolist(), round(0.1 * height), ink, -1, cv2.LINE_AA)
         boxes, deeds[person] = np.vstack([boxes, own + place]), pose.verbs
         names += [PERSON, *(thing.name for thing in things)]
         for row, thing in enumerate(things, person + 1):
             _draw_thing(image, thing.name, boxes[row], colour(thing.name))
             pairs += [(person, VOCABULARY.role_titles.index(thing.role), row)] if thing.role else []
 
-    actions = np.array(
-        [[verb in deeds.get(row, ()) for verb in VOCABULARY.verbs] for row in range(len(boxes))]
-    )
+    actions = np.array([[verb in deeds.get(row, ()) for verb in VOCABULARY.verbs] for row in range(len(boxes))])
     labels = np.array([VOCABULARY.objects.index(name) for name in names], np.int32)
     labelled = np.repeat(actions.any(1, keepdims=True), len(VOCABULARY.verbs), 1)
     arrays = (
@@ -172,8 +151,6 @@ def write_scenes(root: Path, counts: dict[str, int], hidden: float = 0.0) -> Non
         photos = []
         for number in range(count):
             image, photo = make_scene(number, seed, hidden)
-            (root / "images" / photo.file_name).write_bytes(
-                cv2.imencode(".jpg", image[..., ::-1])[1].tobytes()
-            )
+            (root / "images" / photo.file_name).write_bytes(cv2.imencode(".jpg", image[..., ::-1])[1].tobytes())
             photos.append(photo)
         write_own(Dataset("", VOCABULARY, photos, "own"), root / f"{split}.json")

@@ -44,8 +44,7 @@ class Canvas:
         height = size + 2 * pad
         x, y, *_ = self._pixels(box)
         steps = sorted(
-            ((dx, dy) for dx in (0, -1, 1) for dy in range(-12, 13)),
-            key=lambda s: 4 * abs(s[0]) + abs(s[1] - 0.1),
+            ((dx, dy) for dx in (0, -1, 1) for dy in range(-12, 13)), key=lambda s: 4 * abs(s[0]) + abs(s[1] - 0.1)
         )
         corners = np.clip(
             (x, y - height) + np.array(steps) * (width + 2, height + 1),

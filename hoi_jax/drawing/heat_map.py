@@ -26,9 +26,7 @@ GRID = 48
 LOG_SIZES = np.arange(-3.6, 1.7, 0.4)
 
 
-def centre_density(
-    model: InteractNet, seen: Observation, person: Array, role: Array
-) -> Float[Array, "grid grid"]:
+def centre_density(model: InteractNet, seen: Observation, person: Array, role: Array) -> Float[Array, "grid grid"]:
     """The log-density of the target's centre on a grid over the photo, summed over the target's sizes."""
     human = model.human(take(seen.regions, person[None]))
     box = human.regions.boxes[0]
@@ -67,11 +65,7 @@ def heat_maps(
         person = terms.persons[np.abs(boxes - box).sum(1).argmin()]
         yield (
             found,
-            _paint(
-                image,
-                np.asarray(density(run.weights, seen, person, vocabulary.role_titles.index(role))),
-                found,
-            ),
+            _paint(image, np.asarray(density(run.weights, seen, person, vocabulary.role_titles.index(role))), found),
         )
 
 

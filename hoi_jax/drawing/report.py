@@ -55,10 +55,7 @@ def render_report(
         setting="the default setting" if dataset.protocol == "hico-det" else "scenario 1",
         causes=CAUSES,
         classes=classes,
-        totals={
-            part: [sum(row[part][i] for row in classes) for i in range(len(CAUSES))]
-            for part in ("top", "all")
-        },
+        totals={part: [sum(row[part][i] for row in classes) for i in range(len(CAUSES))] for part in ("top", "all")},
         curves=_training_curves(log),
         gallery=_gallery(dataset, judgement, causes),
     )
@@ -82,14 +79,10 @@ def _precision_recall(ranking: Ranking) -> str:
 
 def _training_curves(log: Sequence[dict]) -> list[dict[str, Any]]:
     curves = []
-    for name in dict.fromkeys(
-        key for entry in log for key in entry if key not in ("step", "time", "seconds")
-    ):
+    for name in dict.fromkeys(key for entry in log for key in entry if key not in ("step", "time", "seconds")):
         rows = np.array([(entry["step"], entry[name]) for entry in log if name in entry], float)
         if len(rows) > 1:
-            steps, values = np.array(
-                [part.mean(0) for part in np.array_split(rows, min(len(rows), CURVE_POINTS))]
-            ).T
+            steps, values = np.array([part.mean(0) for part in np.array_split(rows, min(len(rows), CURVE_POINTS))]).T
             low, high = min(0, values.min()), values.max()
             points = _points(steps / rows[-1, 0], (values - low) / (high - low or 1))
             curves.append(
@@ -105,9 +98,7 @@ def _training_curves(log: Sequence[dict]) -> list[dict[str, Any]]:
     return curves
 
 
-def _gallery(
-    dataset: Dataset, judgement: Judgement, causes: dict[str, np.ndarray]
-) -> dict[str, list[dict[str, Any]]]:
+def _gallery(dataset: Dataset, judgement: Judgement, causes: dict[str, np.ndarray]) -> dict[str, list[dict[str, Any]]]:
     """The best-scored false positives of each cause, one from a photo."""
     found = judgement.detections
     rows = np.concatenate([np.zeros(0, int), *(ranking.row for ranking in judgement.rankings.values())])

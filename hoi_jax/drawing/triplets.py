@@ -66,9 +66,7 @@ class Drawings:
         if picture.frame == 0 or self._video is None:
             self.close()
             path, codec = self.new_path(picture.name, ".mp4"), cv2.VideoWriter.fourcc(*"mp4v")
-            self._video = cv2.VideoWriter(
-                str(path), codec, picture.frames_per_second or 25, drawn.shape[1::-1]
-            )
+            self._video = cv2.VideoWriter(str(path), codec, picture.frames_per_second or 25, drawn.shape[1::-1])
             if not self._video.isOpened():
                 raise UserError(f"{path}: the video cannot be written")
         self._video.write(cv2.cvtColor(drawn, cv2.COLOR_RGB2BGR))

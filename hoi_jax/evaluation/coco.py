@@ -20,9 +20,7 @@ def score_boxes(dataset: Dataset, detections: Detections) -> dict[str, Any]:
         for i, photo in enumerate(dataset.photos)
         for label, box, crowd in zip(photo.labels.tolist(), photo.boxes.tolist(), photo.crowd, strict=True)
     ]
-    rows = zip(
-        *(column.tolist() for column in (found.photo, found.label, found.human, found.score)), strict=True
-    )
+    rows = zip(*(column.tolist() for column in (found.photo, found.label, found.human, found.score)), strict=True)
     results = [_record(photo, label, box, score=score) for photo, label, box, score in rows]
     with contextlib.redirect_stdout(io.StringIO()):
         evaluation = COCOeval(_index(dataset, truths), _index(dataset, results), "bbox")

@@ -33,10 +33,7 @@ class Detections:
     def __post_init__(self) -> None:
         count = len(self.score)
         for name in COLUMNS:
-            column, shape = (
-                np.asarray(getattr(self, name)),
-                (count, 4) if name in ("human", "target") else (count,),
-            )
+            column, shape = (np.asarray(getattr(self, name)), (count, 4) if name in ("human", "target") else (count,))
             whole = name in ("photo", "label")
             if not count:
                 column = np.zeros(shape, np.int32 if whole else np.float32)
@@ -45,9 +42,7 @@ class Detections:
                 raise UserError(
                     f"Detections.{name}: expected {wanted} of shape {shape}, not {column.dtype} {column.shape}"
                 )
-            object.__setattr__(
-                self, name, column if whole or column.dtype.kind == "f" else column.astype(float)
-            )
+            object.__setattr__(self, name, column if whole or column.dtype.kind == "f" else column.astype(float))
         if count and not 0 <= self.label.min() <= self.label.max() < len(self.classes):
             raise UserError(f"Detections.label: must index the {len(self.classes)} classes")
 
@@ -62,16 +57,12 @@ class Detections:
         label = positions(self.classes, classes)[self.label]
         keep = (label >= 0) & ~np.isnan(self.score)
         rows = slice(None) if keep.all() else keep
-        return Detections(
-            classes, self.photo[rows], label[rows], self.human[rows], self.target[rows], self.score[rows]
-        )
+        return Detections(classes, self.photo[rows], label[rows], self.human[rows], self.target[rows], self.score[rows])
 
 
 def concatenate(parts: Sequence[Detections]) -> Detections:
     """Join tables that have the same classes."""
-    return Detections(
-        parts[0].classes, *(np.concatenate([getattr(part, name) for part in parts]) for name in COLUMNS)
-    )
+    return Detections(parts[0].classes, *(np.concatenate([getattr(part, name) for part in parts]) for name in COLUMNS))
 
 
 def from_rows(rows: Sequence[tuple[int, str, Sequence[float], Sequence[float], float]]) -> Detections:

@@ -35,9 +35,7 @@ def judge_hico(dataset: Dataset, labels: FlatLabels, detections: Detections) -> 
     pair, overlap = best_match(
         found.label * photos + found.photo,
         label * photos + photo,
-        lambda rows, pairs: np.minimum(
-            iou(found.human[rows], humans[pairs]), iou(found.target[rows], targets[pairs])
-        ),
+        lambda rows, pairs: np.minimum(iou(found.human[rows], humans[pairs]), iou(found.target[rows], targets[pairs])),
     )
     rankings = rank(found, np.where(overlap >= MIN_IOU, pair, -1), np.ones(len(found), bool), label, photo)
     return Judgement(found, rankings, eleven_points=True)

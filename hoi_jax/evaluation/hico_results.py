@@ -52,12 +52,7 @@ def read_mats(path: epath.Path, dataset: Dataset) -> Detections:
         row, photo = np.divmod(place, len(dataset.photos))
         parts.append(
             Detections(
-                titles,
-                photo,
-                np.array(labels)[row],
-                rows[:, :4] + LAST_PIXEL,
-                rows[:, 4:8] + LAST_PIXEL,
-                rows[:, 8],
+                titles, photo, np.array(labels)[row], rows[:, :4] + LAST_PIXEL, rows[:, 4:8] + LAST_PIXEL, rows[:, 8]
             )
         )
     return concatenate(parts)

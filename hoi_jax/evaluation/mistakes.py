@@ -28,9 +28,7 @@ def diagnose(dataset: Dataset, judgement: Judgement) -> dict[str, Int[np.ndarray
     found, vocabulary, hico = judgement.detections, dataset.vocabulary, dataset.protocol == "hico-det"
     labels = flatten(dataset) if hico else official_labels(dataset)
     verb_of_class = (
-        positions([hoi.verb for hoi in dataset.classes], vocabulary.verbs)
-        if hico
-        else vocabulary.verb_of_role
+        positions([hoi.verb for hoi in dataset.classes], vocabulary.verbs) if hico else vocabulary.verb_of_role
     )
     photo, verbs, classes = found.photo.astype(np.int64), len(vocabulary.verbs), len(found.classes)
 
@@ -50,15 +48,11 @@ def diagnose(dataset: Dataset, judgement: Judgement) -> dict[str, Int[np.ndarray
         pair_photo * classes + (pair_classes(dataset, labels) if hico else labels.pair_role),
     )
     is_person = matches(photo, labels.photo[persons], human(persons))
-    does_verb = matches(
-        photo * verbs + verb_of_class[found.label], labels.photo[doers] * verbs + deeds, human(doers)
-    )
+    does_verb = matches(photo * verbs + verb_of_class[found.label], labels.photo[doers] * verbs + deeds, human(doers))
     is_right = matches(*keys, lambda rows, pairs: np.minimum(pair_human(rows, pairs), target(rows, pairs)))
     is_right |= is_no_box(found.target) & ~matches(*keys, pair_human) & (not hico)
     is_anothers = matches(
         photo, pair_photo, lambda rows, pairs: target(rows, pairs) * (pair_human(rows, pairs) < MIN_IOU)
     )
     cause = np.select([~is_person, ~does_verb, is_right, is_anothers], [0, 1, 4, 2], 3)
-    return {
-        name: np.where(ranking.hit, HIT, cause[ranking.row]) for name, ranking in judgement.rankings.items()
-    }
+    return {name: np.where(ranking.hit, HIT, cause[ranking.row]) for name, ranking in judgement.rankings.items()}

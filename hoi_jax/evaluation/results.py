@@ -36,9 +36,7 @@ def read_results(path: AnyPath, dataset: Dataset) -> Detections:
         raise UserError(f"{path}: no such file or folder")
     if file.is_dir() or file.suffix == ".mat":
         if dataset.protocol != "hico-det":
-            raise UserError(
-                f"{path}: a folder or .mat file holds HICO-DET results, and {dataset.file} is not HICO-DET"
-            )
+            raise UserError(f"{path}: a folder or .mat file holds HICO-DET results, and {dataset.file} is not HICO-DET")
         found = read_mats(file, dataset)
     else:
         with file.open("rb") as opened:
@@ -65,13 +63,9 @@ def write_results(path: AnyPath, dataset: Dataset, detections: Detections) -> No
 def _read_lines(file: epath.Path, dataset: Dataset) -> Detections:
     """These have no agent score for a verb with roles, so the person's best triplet stands for it."""
     lines = enumerate(read_text(file).split("\n"), 1)
-    photos: list[Prediction] = [
-        parse_json(line, Prediction, f"{file}, line {n}") for n, line in lines if line.strip()
-    ]
+    photos: list[Prediction] = [parse_json(line, Prediction, f"{file}, line {n}") for n, line in lines if line.strip()]
     rows, seen = [], set()
-    for photo, prediction in zip(
-        dataset.index_of([photo.file for photo in photos], file), photos, strict=True
-    ):
+    for photo, prediction in zip(dataset.index_of([photo.file for photo in photos], file), photos, strict=True):
         labelled = dataset.photos[photo]
         if photo in seen:
             raise UserError(f"{file}: two lines are for {labelled.file_name}")
@@ -85,13 +79,9 @@ def _read_lines(file: epath.Path, dataset: Dataset) -> Detections:
         for found in prediction.interactions:
             agent = (class_name(dataset.protocol, found.verb, None, None), found.human.box)
             agents[agent] = max(found.score, agents.get(agent, found.score))
-            name = class_name(
-                dataset.protocol, found.verb, found.role, found.object.label if found.object else None
-            )
+            name = class_name(dataset.protocol, found.verb, found.role, found.object.label if found.object else None)
             if found.role and name:
-                rows.append(
-                    (photo, name, found.human.box, found.object.box if found.object else _NO_BOX, found.score)
-                )
+                rows.append((photo, name, found.human.box, found.object.box if found.object else _NO_BOX, found.score))
         rows += [(photo, verb, box, _NO_BOX, score) for (verb, box), score in agents.items() if verb]
     return from_rows(rows)
 
@@ -116,23 +106,15 @@ def _boxes_table(records: list[_Box], photos: np.ndarray, dataset: Dataset, file
 
 def _read_boxes(file: epath.Path, dataset: Dataset) -> Detections:
     records: list[_Box] = read_json(file, list[_Box])
-    return _boxes_table(
-        records, dataset.index_of([record.image_id for record in records], file), dataset, file
-    )
+    return _boxes_table(records, dataset.index_of([record.image_id for record in records], file), dataset, file)
 
 
 def _write_boxes(file: epath.Path, dataset: Dataset, detections: Detections) -> None:
     ids = list(categories := _categories(dataset))
     found = detections.in_classes(list(categories.values()))
-    rows = zip(
-        *(column.tolist() for column in (found.photo, found.label, found.human, found.score)), strict=True
-    )
+    rows = zip(*(column.tolist() for column in (found.photo, found.label, found.human, found.score)), strict=True)
     write_json(
-        file,
-        [
-            _Box(dataset.photos[p].id, ids[label], corner_and_sides(box), score)
-            for p, label, box, score in rows
-        ],
+        file, [_Box(dataset.photos[p].id, ids[label], corner_and_sides(box), score) for p, label, box, score in rows]
     )
 
 
@@ -140,12 +122,8 @@ def with_given_boxes(dataset: Dataset, pattern: str, split: str | None, min_scor
     """Give each photo its boxes from a COCO results file. `{split}` in its name stands for the split's."""
     file = pattern.replace("{split}", split or "")
     records: list[_Box] = read_json(file, list[_Box])
-    places: dict[Id, int] = {
-        key: i for i, photo in enumerate(dataset.photos) for key in (photo.id, photo.file_name)
-    }
-    if dataset.protocol == "hico-det" and any(
-        isinstance(plain_id(record.image_id), int) for record in records
-    ):
+    places: dict[Id, int] = {key: i for i, photo in enumerate(dataset.photos) for key in (photo.id, photo.file_name)}
+    if dataset.protocol == "hico-det" and any(isinstance(plain_id(record.image_id), int) for record in records):
         if "{split}" not in pattern:
             raise UserError(
                 f"{file}: HICO-DET's splits share their numbers; use file names as ids, or a file per {{split}}"

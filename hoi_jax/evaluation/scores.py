@@ -40,17 +40,11 @@ _MEANS = {
 def score(dataset: Dataset, detections: Detections) -> Scores:
     """AP in percent. A class without positives has None and is left out of the means."""
     if len(detections) and not 0 <= detections.photo.min() <= detections.photo.max() < len(dataset.photos):
-        raise UserError(
-            f"Detections.photo: must index the {len(dataset.photos)} photos; see Dataset.index_of"
-        )
+        raise UserError(f"Detections.photo: must index the {len(dataset.photos)} photos; see Dataset.index_of")
     vocabulary, boxes = dataset.vocabulary, is_boxes(dataset, detections)
     hico = dataset.protocol == "hico-det"
     known = (
-        vocabulary.objects
-        if boxes
-        else class_titles(dataset)
-        if hico
-        else vocabulary.verbs + vocabulary.role_titles
+        vocabulary.objects if boxes else class_titles(dataset) if hico else vocabulary.verbs + vocabulary.role_titles
     )
     foreign = positions(detections.classes, known) < 0
     if len(detections) and foreign.all():
@@ -59,9 +53,7 @@ def score(dataset: Dataset, detections: Detections) -> Scores:
         )
     scores = (score_boxes if boxes else score_hico if hico else score_vcoco)(dataset, detections)
     used = np.bincount(detections.label, minlength=len(foreign)) > 0
-    if unscored := [
-        name for name, left_out in zip(detections.classes, foreign & used, strict=True) if left_out
-    ]:
+    if unscored := [name for name, left_out in zip(detections.classes, foreign & used, strict=True) if left_out]:
         scores["notes"] = [f"Not scored, since these labels lack them: {some(unscored, 8)}."]
     return scores
 

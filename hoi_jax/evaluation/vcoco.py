@@ -78,9 +78,7 @@ def judge_roles(dataset: Dataset, labels: FlatLabels, detections: Detections) ->
 
     def judge(accepted_if_hidden: np.ndarray | bool) -> Judgement:
         claim = np.where(overlap >= MIN_IOU, pair, -1)
-        claim = np.where(
-            (person >= 0) & (pair < 0) & accepted_if_hidden, len(labels.pair_role) + person, claim
-        )
+        claim = np.where((person >= 0) & (pair < 0) & accepted_if_hidden, len(labels.pair_role) + person, claim)
         return Judgement(found, rank(found, claim, counted, positive_role, positive_photo))
 
     return judge(is_no_box(found.target)), judge(True)
@@ -108,9 +106,7 @@ def _find_persons(
 
 def _of_classes(detections: Detections, classes: tuple[str, ...]) -> Detections:
     found = detections.in_classes(classes)
-    return Detections(
-        classes, found.photo, found.label, found.human, found.target, found.score.astype(np.float32)
-    )
+    return Detections(classes, found.photo, found.label, found.human, found.target, found.score.astype(np.float32))
 
 
 def _in_float32(boxes: Float[np.ndarray, "n 4"]) -> Float[np.ndarray, "n 4"]:

@@ -27,16 +27,14 @@ class _PlainUnpickler(pickle.Unpickler):
             ("numpy", "ndarray"): None,  # Only ever an argument of `_reconstruct`.
             ("numpy.core.multiarray", "_reconstruct"): lambda *_: np.empty(0),
             ("numpy.core.multiarray", "scalar"): lambda dtype, raw: np.frombuffer(_as_bytes(raw), dtype)[0],
-            ("numpy.core.numeric", "_frombuffer"): lambda raw, dtype, shape, order: np.frombuffer(
-                raw, dtype
-            ).reshape(shape, order=order),
+            ("numpy.core.numeric", "_frombuffer"): lambda raw, dtype, shape, order: np.frombuffer(raw, dtype).reshape(
+                shape, order=order
+            ),
             ("_codecs", "encode"): lambda text, _: _as_bytes(text),
             ("builtins", "bytes"): lambda: b"",
         }
         if (home, name) not in allowed:
-            raise pickle.UnpicklingError(
-                f"it names {module}.{name}, and may hold only plain types and NumPy values"
-            )
+            raise pickle.UnpicklingError(f"it names {module}.{name}, and may hold only plain types and NumPy values")
         return allowed[home, name]
 
 
@@ -73,16 +71,12 @@ def read_pickle(file: epath.Path, dataset: Dataset) -> Detections:
                 raise ValueError
             return np.array(values, float).reshape(len(records), width)
         except (TypeError, ValueError):
-            raise UserError(
-                f"{file}: every record's {key!r} must be {width} number{'s' * (width > 1)}"
-            ) from None
+            raise UserError(f"{file}: every record's {key!r} must be {width} number{'s' * (width > 1)}") from None
 
     keys = _keys(dataset)
     present = set().union(*records)
     if records and not present & set(keys.values()):
-        raise UserError(
-            f"{file}: it has none of the keys that {dataset.file} needs ({some(keys.values(), 3)})"
-        )
+        raise UserError(f"{file}: it has none of the keys that {dataset.file} needs ({some(keys.values(), 3)})")
     photo = dataset.index_of([record.get("image_id") for record in records], file)
     human, parts = column("person_box", 4) + LAST_PIXEL, []
     for label, (name, key) in enumerate(keys.items()):
@@ -98,11 +92,7 @@ def read_pickle(file: epath.Path, dataset: Dataset) -> Detections:
 def write_pickle(file: epath.Path, dataset: Dataset, detections: Detections) -> None:
     """A person with a second target for some role gets a second record."""
     keys = _keys(dataset)
-    found, names, verbs = (
-        detections.in_classes(list(keys)),
-        list(keys.values()),
-        len(dataset.vocabulary.verbs),
-    )
+    found, names, verbs = (detections.in_classes(list(keys)), list(keys.values()), len(dataset.vocabulary.verbs))
     blank = dict.fromkeys(names[:verbs], float("nan")) | dict.fromkeys(names[verbs:], _NO_ROLE)
     records: dict[tuple, dict[str, Any]] = {}
     seen: Counter[tuple] = Counter()

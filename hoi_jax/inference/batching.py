@@ -40,9 +40,7 @@ def stack(trees: list[Item]) -> Item:
 
 def map_over_photos(function: Callable[[Weights, Any], Any], mesh: Mesh) -> Callable[[Weights, Any], Any]:
     batched = jax.vmap(function, (None, 0))
-    return jax.jit(
-        jax.shard_map(batched, mesh=mesh, in_specs=(P(), P(AXIS)), out_specs=P(AXIS), check_vma=False)
-    )
+    return jax.jit(jax.shard_map(batched, mesh=mesh, in_specs=(P(), P(AXIS)), out_specs=P(AXIS), check_vma=False))
 
 
 class Batcher:
@@ -66,9 +64,7 @@ class Batcher:
             slots = waiting.pop(shapes)
             inputs = [slot.input for slot in slots]
             size = self.mesh.size if len(inputs) <= self.mesh.size else self.size
-            outputs = self.mapped(
-                weights, shard(stack(inputs + inputs[:1] * (size - len(inputs))), self.mesh)
-            )
+            outputs = self.mapped(weights, shard(stack(inputs + inputs[:1] * (size - len(inputs))), self.mesh))
             jax.copy_to_host_async(outputs)
             for row, slot in enumerate(slots):
                 slot.input, slot.batch, slot.row = None, outputs, row

@@ -40,9 +40,7 @@ class Evaluator:
         config, cache = self.run.config, self._cache
         if cache:
             cache.build([(photo, False) for photo in photos])
-            weights = {
-                path: w for path, w in weights.items() if not path.startswith(("detector/", "frozen_copy/"))
-            }
+            weights = {path: w for path, w in weights.items() if not path.startswith(("detector/", "frozen_copy/"))}
 
         def load_one(photo: Photo) -> tuple:
             frame = frame_of(photo, config.images)
@@ -53,13 +51,9 @@ class Evaluator:
         with progress_bar() as bar:
             results = self._batcher(self._batcher.put(weights), in_threads(load_one, photos))
             for frame, terms in bar.track(results, len(photos), description="Evaluating"):
-                yield terms._replace(
-                    detections=terms.detections._replace(boxes=frame.restore(terms.detections.boxes))
-                )
+                yield terms._replace(detections=terms.detections._replace(boxes=frame.restore(terms.detections.boxes)))
 
-    def detect(
-        self, weights: Weights, dataset: Dataset, settings: Sequence[InferenceConfig]
-    ) -> list[Detections]:
+    def detect(self, weights: Weights, dataset: Dataset, settings: Sequence[InferenceConfig]) -> list[Detections]:
         """The detections under each setting of the cascade. Only the first host gets them all."""
         table = _Table(self.run, dataset)
         share = own_share(len(dataset.photos))
@@ -84,15 +78,11 @@ class Evaluator:
         """The σ with the best AP, unless the config fixes it, and then the threshold with the best F1."""
         given = self.run.config.inference
         sigmas = (given.sigma,) if given.sigma else SIGMAS
-        found = self.detect(
-            weights, held_out, [msgspec.structs.replace(given, sigma=sigma) for sigma in sigmas]
-        )
+        found = self.detect(weights, held_out, [msgspec.structs.replace(given, sigma=sigma) for sigma in sigmas])
 
         def choose() -> Tuned:
             judgements = [judge(held_out, detections) for detections in found]
-            best = int(
-                np.argmax([mean_of(list(judgement.per_class().values())) or 0 for judgement in judgements])
-            )
+            best = int(np.argmax([mean_of(list(judgement.per_class().values())) or 0 for judgement in judgements]))
             rankings = judgements[best].rankings.values()
             if not any(ranking.hit.any() for ranking in rankings):
                 return Tuned(sigmas[best], DEFAULT_MIN_SCORE)
@@ -121,17 +111,9 @@ class _Table:
         self.vocabulary = vocabulary = run.record.vocabulary
         self.boxes_only = not (run.config.model.branches and dataset.vocabulary.verbs)
         # Rows are the roles and then the verbs. Columns are the objects and then none.
-        kinds = [
-            *((role.verb, role.name) for role in vocabulary.roles),
-            *((verb, None) for verb in vocabulary.verbs),
-        ]
-        names = [
-            [class_name(dataset.protocol, *kind, name) for name in (*vocabulary.objects, None)]
-            for kind in kinds
-        ]
-        numbers = {
-            name: i for i, name in enumerate(dict.fromkeys(name for row in names for name in row if name))
-        }
+        kinds = [*((role.verb, role.name) for role in vocabulary.roles), *((verb, None) for verb in vocabulary.verbs)]
+        names = [[class_name(dataset.protocol, *kind, name) for name in (*vocabulary.objects, None)] for kind in kinds]
+        numbers = {name: i for i, name in enumerate(dict.fromkeys(name for row in names for name in row if name))}
         self.classes = vocabulary.objects if self.boxes_only else tuple(numbers)
         self.label = np.array([[numbers.get(name or "", -1) for name in row] for row in names], np.int32)
 
@@ -139,11 +121,7 @@ class _Table:
         found = terms.detections
         boxes = np.vstack([found.boxes, np.full((1, 4), np.nan, np.float32)])
         if self.boxes_only:
-            label, human, scores = (
-                np.where(found.valid, found.labels, -1),
-                np.arange(len(found.boxes)),
-                found.scores,
-            )
+            label, human, scores = (np.where(found.valid, found.labels, -1), np.arange(len(found.boxes)), found.scores)
             target = np.full_like(human, -1)
         else:
             human, verb, role, target, scores = cascade(terms, self.vocabulary, setting)
@@ -162,9 +140,7 @@ class _Table:
 
 def _gathered(own: Detections) -> Detections:
     shares = map(load, gather(save({name: getattr(own, name) for name in COLUMNS})))
-    return concatenate(
-        [own[:0], *(Detections(own.classes, *(share[name] for name in COLUMNS)) for share in shares)]
-    )
+    return concatenate([own[:0], *(Detections(own.classes, *(share[name] for name in COLUMNS)) for share in shares)])
 
 
 def with_true_boxes(dataset: Dataset) -> Dataset:
@@ -172,9 +148,7 @@ def with_true_boxes(dataset: Dataset) -> Dataset:
     return dataset.with_photos(
         dataclasses.replace(
             photo,
-            given=ScoredBoxes(
-                photo.boxes[~photo.crowd], np.ones((~photo.crowd).sum()), photo.labels[~photo.crowd]
-            ),
+            given=ScoredBoxes(photo.boxes[~photo.crowd], np.ones((~photo.crowd).sum()), photo.labels[~photo.crowd]),
         )
         for photo in dataset.photos
     )
@@ -184,9 +158,7 @@ def with_room_for(run: Run, dataset: Dataset) -> Run:
     """The run with enough slots for every true box and person of the data set."""
     model, replace = run.config.model, msgspec.structs.replace
     boxes = max(model.detector.detections, *(len(photo.boxes) for photo in dataset.photos))
-    persons = max(
-        model.persons, *(int((photo.labels == dataset.vocabulary.person).sum()) for photo in dataset.photos)
-    )
+    persons = max(model.persons, *(int((photo.labels == dataset.vocabulary.person).sum()) for photo in dataset.photos))
     model = replace(model, persons=persons, detector=replace(model.detector, detections=boxes))
     return run.with_record(config=replace(run.config, model=model))
 
@@ -194,13 +166,9 @@ def with_room_for(run: Run, dataset: Dataset) -> Run:
 def provenance_notes(record: Record, dataset: Dataset) -> list[str]:
     lines = []
     if seen := _seen(record, dataset):
-        lines.append(
-            f"This score is inflated: the model trained on {len(seen)} of these {len(dataset.photos)} photos."
-        )
+        lines.append(f"This score is inflated: the model trained on {len(seen)} of these {len(dataset.photos)} photos.")
     if record.origin.unknown_photos and any(photo.identity.startswith("coco/") for photo in dataset.photos):
-        lines.append(
-            "The detector's weights do not say which photos they saw. COCO train2017 holds most of V-COCO."
-        )
+        lines.append("The detector's weights do not say which photos they saw. COCO train2017 holds most of V-COCO.")
     return lines
 
 

@@ -40,9 +40,7 @@ class FeatureCache:
 
     def __init__(self, run: Run, candidates: bool = False) -> None:
         config, self._run, self._candidates = run.config, run, candidates
-        self._weights = {
-            path: w for path, w in run.weights.items() if path.startswith(("detector/", "frozen_copy/"))
-        }
+        self._weights = {path: w for path, w in run.weights.items() if path.startswith(("detector/", "frozen_copy/"))}
         sampling, model = config.train.sampling, run.model
         settings = (
             VERSION,
@@ -60,9 +58,7 @@ class FeatureCache:
         parts = [repr((photo.checksum, photo.width, photo.height, photo.orientation, flip)).encode()]
         parts += [array.tobytes() for array in photo.given or ()]
         if self._candidates:
-            parts += [
-                array.tobytes() for array in (photo.boxes, photo.labels, photo.crowd, photo.labelled.any(1))
-            ]
+            parts += [array.tobytes() for array in (photo.boxes, photo.labels, photo.crowd, photo.labelled.any(1))]
             parts.append(np.unique(photo.pairs[:, 2]).tobytes())
         return self.folder / f"{digest(*parts)}.safetensors"
 
@@ -106,12 +102,7 @@ class FeatureCache:
             if self._candidates:
                 example, seed = given
                 seen = apply(
-                    model,
-                    weights,
-                    example,
-                    jax.random.key(seed),
-                    config.train.sampling,
-                    method=observe_candidates,
+                    model, weights, example, jax.random.key(seed), config.train.sampling, method=observe_candidates
                 )
             else:
                 seen = apply(model, weights, given, method=InteractNet.observe)

@@ -32,9 +32,7 @@ class Picture(NamedTuple):
 
 def list_inputs(inputs: Input | Iterable[Input]) -> list[Input]:
     """The inputs with each folder replaced by the photos and videos in it and below it."""
-    if isinstance(inputs, str | os.PathLike | Image.Image) or (
-        isinstance(inputs, np.ndarray) and inputs.ndim < 4
-    ):
+    if isinstance(inputs, str | os.PathLike | Image.Image) or (isinstance(inputs, np.ndarray) and inputs.ndim < 4):
         inputs = [inputs]
     listed: list[Input] = []
     for given in inputs:
@@ -63,9 +61,7 @@ def _in_folder(folder: Path) -> list[Input]:
 
 
 def count_pictures(inputs: Iterable[Input]) -> int:
-    return sum(
-        max(1, int(_open(given).get(cv2.CAP_PROP_FRAME_COUNT))) if _is_video(given) else 1 for given in inputs
-    )
+    return sum(max(1, int(_open(given).get(cv2.CAP_PROP_FRAME_COUNT))) if _is_video(given) else 1 for given in inputs)
 
 
 def pictures(inputs: Iterable[Input]) -> Iterator[Picture]:
@@ -75,8 +71,7 @@ def pictures(inputs: Iterable[Input]) -> Iterator[Picture]:
         elif isinstance(given, Image.Image):
             # Copied now, since PIL's lazy loading is not safe in the threads that decode.
             yield Picture(
-                getattr(given, "filename", "") or f"<image {number}>",
-                functools.partial(from_pil, given.copy()),
+                getattr(given, "filename", "") or f"<image {number}>", functools.partial(from_pil, given.copy())
             )
         elif _is_video(given):
             yield from _frames(given)
@@ -94,9 +89,7 @@ def _read_photo(path: str | os.PathLike[str]) -> RGB:
 
 def _is_video(given: Input) -> bool:
     return (
-        isinstance(given, str | os.PathLike)
-        and Path(given).suffix.lower() in VIDEO_SUFFIXES
-        and os.path.isfile(given)
+        isinstance(given, str | os.PathLike) and Path(given).suffix.lower() in VIDEO_SUFFIXES and os.path.isfile(given)
     )
 
 

@@ -77,9 +77,7 @@ class Predictor:
         triplets = cascade(terms, vocabulary, settings)
         # A verb that has roles is reported through them.
         shown = (triplets.role >= 0) | ~np.isin(triplets.verb, vocabulary.verb_of_role)
-        triplets = take(
-            triplets, shown & (triplets.score >= (settings.min_score if min_score is None else min_score))
-        )
+        triplets = take(triplets, shown & (triplets.score >= (settings.min_score if min_score is None else min_score)))
         triplets = take(triplets, np.argsort(-triplets.score, kind="stable"))
         boxes = [tuple(box) for box in frame.restore(found.boxes).astype(float).round(2).tolist()]
         scores = found.scores.tolist()
@@ -89,11 +87,7 @@ class Predictor:
                 None if role < 0 else vocabulary.roles[role].name,
                 score,
                 Human(boxes[human], scores[human]),
-                None
-                if target < 0
-                else Object(boxes[target], vocabulary.objects[found.labels[target]], scores[target]),
+                None if target < 0 else Object(boxes[target], vocabulary.objects[found.labels[target]], scores[target]),
             )
-            for human, verb, role, target, score in zip(
-                *(column.tolist() for column in triplets), strict=True
-            )
+            for human, verb, role, target, score in zip(*(column.tolist() for column in triplets), strict=True)
         ]

@@ -13,9 +13,7 @@ class Attention(nn.Module):
     heads: int
 
     @nn.compact
-    def __call__(
-        self, queries: Tokens, keys: Tokens, values: Tokens, valid: Bool[Array, " keys"] | None
-    ) -> Tokens:
+    def __call__(self, queries: Tokens, keys: Tokens, values: Tokens, valid: Bool[Array, " keys"] | None) -> Tokens:
         dim = queries.shape[-1]
 
         def project(x: Tokens, name: str) -> Float[Array, "*rows heads tokens depth"]:

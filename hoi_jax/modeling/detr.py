@@ -26,11 +26,7 @@ class Layer(nn.Module):
 
     @nn.compact
     def __call__(
-        self,
-        x: Tokens,
-        place: Tokens,
-        valid: Array | None,
-        memory: tuple[Tokens, Tokens, Array] | None = None,
+        self, x: Tokens, place: Tokens, valid: Array | None, memory: tuple[Tokens, Tokens, Array] | None = None
     ) -> Tokens:
         x = layer_norm(x + Attention(HEADS, name="own")(x + place, x + place, x, valid), "own_norm")
         if memory is not None:

@@ -39,9 +39,7 @@ class BoxHead(nn.Module):
     classes: int
 
     @nn.compact
-    def __call__(
-        self, pooled: Pooled
-    ) -> tuple[Float[Array, "boxes classes"], Float[Array, "boxes classes 4"]]:
+    def __call__(self, pooled: Pooled) -> tuple[Float[Array, "boxes classes"], Float[Array, "boxes classes 4"]]:
         x = self.trunk(pooled)
         offsets = Output(4 * self.classes, std=0.001, name="offsets")(x)
         return Output(self.classes, name="classes")(x), offsets.reshape(len(x), -1, 4)

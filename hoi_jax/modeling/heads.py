@@ -17,19 +17,8 @@ from hoi_jax.modeling.interactions import ConcatenatingMLP, InteractionHead, Sum
 from hoi_jax.modeling.more_densities import Flow, StudentT
 from hoi_jax.modeling.pair_attention import PairAttention
 
-DENSITIES = {
-    "gaussian": Gaussian,
-    "mixture": Mixture,
-    "clusters": Clusters,
-    "student_t": StudentT,
-    "flow": Flow,
-}
-INTERACTIONS = {
-    "none": InteractionHead,
-    "sum": SummedLogits,
-    "mlp": ConcatenatingMLP,
-    "attention": PairAttention,
-}
+DENSITIES = {"gaussian": Gaussian, "mixture": Mixture, "clusters": Clusters, "student_t": StudentT, "flow": Flow}
+INTERACTIONS = {"none": InteractionHead, "sum": SummedLogits, "mlp": ConcatenatingMLP, "attention": PairAttention}
 _NOT_OPTIONS = {"roles", "vocabulary", "trunk", "name", "parent"}
 
 
@@ -48,9 +37,7 @@ def make_density(config: HeadConfig, roles: int, code: str | None = None) -> Den
         for name, value in vars(_run_module(code, file)).items()
         if isinstance(value, type) and issubclass(value, Density) and value is not Density
     }
-    return _make(
-        f"model.density ({file})", config.name.rpartition(":")[2], heads, config.options, roles=roles
-    )
+    return _make(f"model.density ({file})", config.name.rpartition(":")[2], heads, config.options, roles=roles)
 
 
 def make_interaction(config: HeadConfig, **fields: Any) -> InteractionHead:

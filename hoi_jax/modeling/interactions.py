@@ -71,9 +71,7 @@ class SummedLogits(InteractionHead):
         objects = nn.Dropout(self.dropout, deterministic=not train)(self.trunk(seen.regions.features))
         return self._by_verb(persons, self.combine(persons, objects))
 
-    def combine(
-        self, persons: Persons, objects: Float[Array, "boxes dim"]
-    ) -> Float[Array, "persons boxes verbs"]:
+    def combine(self, persons: Persons, objects: Float[Array, "boxes dim"]) -> Float[Array, "persons boxes verbs"]:
         return persons.action_logits[:, None] + Output(len(self.vocabulary.verbs), name="verbs")(objects)
 
     def loss(self, logits: PairLogits, labels: PairLabels) -> losses.Scalar:
@@ -87,11 +85,7 @@ class ConcatenatingMLP(SummedLogits):
 
     hidden: int = 512
 
-    def combine(
-        self, persons: Persons, objects: Float[Array, "boxes dim"]
-    ) -> Float[Array, "persons boxes verbs"]:
+    def combine(self, persons: Persons, objects: Float[Array, "boxes dim"]) -> Float[Array, "persons boxes verbs"]:
         # A layer on a concatenation is the sum of a layer on each part, which costs O(n) and not O(n²).
-        x = Dense(self.hidden, name="person")(persons.features)[:, None] + Dense(self.hidden, name="object")(
-            objects
-        )
+        x = Dense(self.hidden, name="person")(persons.features)[:, None] + Dense(self.hidden, name="object")(objects)
         return Output(len(self.vocabulary.verbs), bias=ACTION_PRIOR, name="verbs")(nn.relu(x))

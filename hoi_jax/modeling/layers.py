@@ -19,9 +19,7 @@ HE_UNIFORM = nn.initializers.he_uniform()
 LECUN_UNIFORM = nn.initializers.lecun_uniform()
 
 
-def matmul(
-    x: Float[Array, "... inputs"], kernel: Float[Array, "inputs outputs"]
-) -> Float[Array, "... outputs"]:
+def matmul(x: Float[Array, "... inputs"], kernel: Float[Array, "inputs outputs"]) -> Float[Array, "... outputs"]:
     return x @ kernel.astype(x.dtype)
 
 
@@ -76,9 +74,7 @@ class Conv(nn.Module):
         kernel = self.param("kernel", init, (self.size, self.size, x.shape[-1], self.features))
         prefix = "fixed_" if self.norm == "frozen" else ""
         bias = self.param(f"{prefix}bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
-        folded = self.norm == "frozen" and not (
-            self.is_initializing() or self.has_variable("params", "fixed_scale")
-        )
+        folded = self.norm == "frozen" and not (self.is_initializing() or self.has_variable("params", "fixed_scale"))
         if self.norm is None or folded:
             return convolve(x, kernel, self.stride) + bias
         scale = self.param(f"{prefix}scale", nn.initializers.constant(self.initial_scale), (self.features,))

@@ -53,9 +53,7 @@ class InteractNet(nn.Module):
             self.frozen_copy: Detector = kind(config.detector, self.classes, vocabulary.objects)
         if config.branches:
             density = make_density(config.density, len(vocabulary.roles), self.density_code)
-            self.human = HumanCentricBranch(
-                make_trunk(config.detector, config.hidden), density, len(vocabulary.verbs)
-            )
+            self.human = HumanCentricBranch(make_trunk(config.detector, config.hidden), density, len(vocabulary.verbs))
             trunk = make_trunk(config.detector, config.hidden)
             self.interaction = make_interaction(config.interaction, vocabulary=vocabulary, trunk=trunk)
 
@@ -64,9 +62,7 @@ class InteractNet(nn.Module):
         seen = self.observe(photo) if isinstance(photo, Pixels) else photo
         found = seen.regions
         detections = Regions(found.boxes, found.scores, found.labels, found.valid)
-        index, valid = best(
-            found.scores, found.valid & (found.labels == self.vocabulary.person), self.config.persons
-        )
+        index, valid = best(found.scores, found.valid & (found.labels == self.vocabulary.person), self.config.persons)
         if not self.config.branches:
             no_pairs = jnp.zeros((len(index), len(found.boxes), 0))
             return Terms(detections, index, valid, no_pairs[:, 0], no_pairs, no_pairs)
@@ -77,13 +73,7 @@ class InteractNet(nn.Module):
         logits = self.interaction(persons, seen, train=False)
         hidden = None if logits.hidden is None else nn.sigmoid(logits.hidden)
         return Terms(
-            detections,
-            index,
-            valid,
-            nn.sigmoid(logits.actions),
-            nn.sigmoid(logits.roles),
-            log_density,
-            hidden,
+            detections, index, valid, nn.sigmoid(logits.actions), nn.sigmoid(logits.roles), log_density, hidden
         )
 
     def observe(self, pixels: Pixels) -> Observation:
@@ -106,9 +96,7 @@ class InteractNet(nn.Module):
         if self.config.frozen_copy == "detections":
             return self.frozen_copy.detect(self.features(pixels, frozen=True), pixels.size)
         if isinstance(self.detector, FasterRCNN):
-            return self.detector.detect(
-                maps, pixels.size, self.propose(maps, pixels, self.config.detector.proposals)
-            )
+            return self.detector.detect(maps, pixels.size, self.propose(maps, pixels, self.config.detector.proposals))
         return self.detector.detect(maps, pixels.size)
 
     def describe(self, maps: list[Maps], pixels: Pixels, regions: Regions) -> Observation:

@@ -15,9 +15,7 @@ class _Standardising(Density):
 
     min_scale: float = 0.1
 
-    def standardise(
-        self, features: Features, offsets: Offsets
-    ) -> tuple[Float[Array, "persons boxes roles 4"], Array]:
+    def standardise(self, features: Features, offsets: Offsets) -> tuple[Float[Array, "persons boxes roles 4"], Array]:
         """Also gives the log of that map's determinant."""
         mean, scale = (
             per_role(Output(4 * self.roles, std=0.001, name=name)(features), self.roles, 4)

@@ -81,23 +81,16 @@ class PairAttention(InteractionHead):
 
         geometry = pair_geometry(persons.regions, seen.regions, self.vocabulary.person)
         inputs = traits(persons.regions), traits(seen.regions), geometry, seen.regions
-        members = tuple(
-            Member(self.vocabulary, self.dim, name=f"member{i}")(*inputs) for i in range(self.members)
-        )
+        members = tuple(Member(self.vocabulary, self.dim, name=f"member{i}")(*inputs) for i in range(self.members))
         return jax.tree.map(lambda *logits: sum(logits) / self.members, *members)._replace(members=members)
 
     def loss(self, logits: PairLogits, labels: PairLabels) -> losses.Scalar:
         wanted = jnp.concatenate([labels.hidden[:, None], labels.roles], 1)
-        counted = (
-            labels.labelled[:, None, self.vocabulary.verb_of_role]
-            & jnp.append(True, labels.box_valid)[:, None]
-        )
+        counted = labels.labelled[:, None, self.vocabulary.verb_of_role] & jnp.append(True, labels.box_valid)[:, None]
 
         def of_member(own: PairLogits) -> losses.Scalar:
             assert own.hidden is not None
-            pairs = losses.all_pairs_loss(
-                jnp.concatenate([own.hidden[:, None], own.roles], 1), wanted, counted
-            )
+            pairs = losses.all_pairs_loss(jnp.concatenate([own.hidden[:, None], own.roles], 1), wanted, counted)
             return pairs + losses.action_loss(own.actions, labels.actions, labels.labelled)
 
         return jnp.stack([of_member(member) for member in logits.members]).mean()
@@ -116,9 +109,7 @@ def pair_geometry(persons: Regions, boxes: Regions, person_label: int) -> Float[
     """Where each box lies from each person, and whether someone else is better placed to have it."""
     human, box = persons.boxes[:, None], boxes.boxes[None]
     offsets = jnp.arcsinh(2 * box_ops.encode(box, human))
-    corners = jnp.arcsinh(
-        2 * (box - jnp.tile(box_ops.centres(human), 2)) / jnp.tile(box_ops.sizes(human) + 1, 2)
-    )
+    corners = jnp.arcsinh(2 * (box - jnp.tile(box_ops.centres(human), 2)) / jnp.tile(box_ops.sizes(human) + 1, 2))
     waves = jnp.concatenate([offsets[..., :2] * frequency for frequency in (2, 4)], -1)
     shared, overlap, near = box_ops.intersection(human, box), box_ops.iou(human, box), _nearness(human, box)
 
@@ -127,14 +118,7 @@ def pair_geometry(persons: Regions, boxes: Regions, person_label: int) -> Float[
     between_boxes = _nearness(boxes.boxes[:, None], box) * (1 - jnp.eye(len(boxes.boxes)))
     rival = jnp.where(is_rival[:, :, None], between_boxes, 0).max(1)
 
-    shares = [
-        overlap,
-        shared / (box_ops.area(box) + 1),
-        shared / (box_ops.area(human) + 1),
-        near,
-        rival,
-        near - rival,
-    ]
+    shares = [overlap, shared / (box_ops.area(box) + 1), shared / (box_ops.area(human) + 1), near, rival, near - rival]
     return jnp.concatenate([offsets, corners, 3 * jnp.stack(shares, -1), jnp.sin(waves), jnp.cos(waves)], -1)
 
 

@@ -50,9 +50,7 @@ class RPN(nn.Module):
         proposals = Regions(boxes[index], nn.sigmoid(logits[index]), jnp.full(count, -1), valid)
         return jax.lax.stop_gradient(proposals)
 
-    def at(
-        self, pyramid: list[Maps], index: Int[Array, " n"]
-    ) -> tuple[Float[Array, " n"], Float[Array, "n 4"]]:
+    def at(self, pyramid: list[Maps], index: Int[Array, " n"]) -> tuple[Float[Array, " n"], Float[Array, "n 4"]]:
         """The logits and offsets of some anchors alone, so that training needs no dense backward pass."""
         table, starts = flatten_pyramid(pyramid)
         cell = index // self.shapes
@@ -61,12 +59,8 @@ class RPN(nn.Module):
         row, column = jnp.divmod((cell - starts[level])[:, None], columns)
         row, column = row + jnp.arange(9) // 3 - 1, column + jnp.arange(9) % 3 - 1
         inside = (row >= 0) & (row < rows) & (column >= 0) & (column < columns)
-        patches = (
-            table[jnp.where(inside, starts[level, None] + row * columns + column, 0)] * inside[..., None]
-        )
-        hidden = self._activate(
-            matmul(patches.reshape(len(index), -1), self.kernel.reshape(-1, self.channels))
-        )
+        patches = table[jnp.where(inside, starts[level, None] + row * columns + column, 0)] * inside[..., None]
+        hidden = self._activate(matmul(patches.reshape(len(index), -1), self.kernel.reshape(-1, self.channels)))
         return self._own(self.objectness(hidden), index)[:, 0], self._own(self.offsets(hidden), index)
 
     def _activate(self, x: Array) -> Array:

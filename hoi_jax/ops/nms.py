@@ -8,10 +8,7 @@ from hoi_jax.ops.boxes import pairwise_iou
 
 
 def nms(
-    boxes: Float[Array, "n 4"],
-    valid: Bool[Array, " n"],
-    threshold: float,
-    labels: Int[Array, " n"] | None = None,
+    boxes: Float[Array, "n 4"], valid: Bool[Array, " n"], threshold: float, labels: Int[Array, " n"] | None = None
 ) -> Bool[Array, " n"]:
     """Which boxes survive, given in order of falling score. With `labels`, each class is treated alone.
 

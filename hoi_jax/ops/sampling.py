@@ -14,9 +14,7 @@ class Picks(NamedTuple):
 
 def best(scores: Float[Array, " n"], mask: Bool[Array, " n"], slots: int) -> Picks:
     """The highest scores of the mask, the first on a tie."""
-    masked = jnp.pad(
-        jnp.where(mask, scores, -jnp.inf), (0, max(0, slots - len(mask))), constant_values=-jnp.inf
-    )
+    masked = jnp.pad(jnp.where(mask, scores, -jnp.inf), (0, max(0, slots - len(mask))), constant_values=-jnp.inf)
     top, index = jax.lax.top_k(masked, slots)
     return Picks(jnp.minimum(index, len(mask) - 1), top > -jnp.inf)
 

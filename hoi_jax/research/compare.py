@@ -81,9 +81,7 @@ def _shared_val(configs: list[Config]) -> Dataset:
     if not (data.root and data.val) or any(
         (c.data.root, c.data.val) != (data.root, data.val) or not c.model.branches for c in configs
     ):
-        raise UserError(
-            "a comparison needs one data.root and data.val for all its configs, and models with branches"
-        )
+        raise UserError("a comparison needs one data.root and data.val for all its configs, and models with branches")
     return load_checked(data.root, data.val, configs[0])
 
 
@@ -145,8 +143,7 @@ def _summarise(name: str, trials: list[_Trial], first: list[_Trial]) -> Row:
 
     low, high = np.percentile(mean("resampled") - mean("resampled", first), (2.5, 97.5)).tolist()
     per_role = {
-        role: np.concatenate([trial.log_likelihoods[role] for trial in trials])
-        for role in trials[0].log_likelihoods
+        role: np.concatenate([trial.log_likelihoods[role] for trial in trials]) for role in trials[0].log_likelihoods
     }
     return Row(
         name,
@@ -164,11 +161,7 @@ def _summarise(name: str, trials: list[_Trial], first: list[_Trial]) -> Row:
 def print_comparison(rows: list[Row]) -> None:
     def cells(row: Row) -> list[str]:
         spread = f" ± {np.std(row.role_ap, ddof=1):.1f}" if len(row.role_ap) > 1 else ""
-        difference = (
-            ""
-            if row is rows[0]
-            else f"{row.difference:+.1f} [{row.interval[0]:+.1f}, {row.interval[1]:+.1f}]"
-        )
+        difference = "" if row is rows[0] else f"{row.difference:+.1f} [{row.interval[0]:+.1f}, {row.interval[1]:+.1f}]"
         figures = (f"{row.role_ap_at_paper_sigma:.1f}", f"{row.log_likelihood:.2f}", f"{row.seconds:.0f}")
         return [
             row.config,
@@ -179,9 +172,6 @@ def print_comparison(rows: list[Row]) -> None:
         ]
 
     print_table(
-        ["config", "role AP", "difference [95%]", "σ", "AP at σ = 0.3", "log-likelihood", "seconds"],
-        map(cells, rows),
+        ["config", "role AP", "difference [95%]", "σ", "AP at σ = 0.3", "log-likelihood", "seconds"], map(cells, rows)
     )
-    results.print(
-        "± is the deviation over seeds. The interval is a paired bootstrap over photos.", soft_wrap=True
-    )
+    results.print("± is the deviation over seeds. The interval is a paired bootstrap over photos.", soft_wrap=True)

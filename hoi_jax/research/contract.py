@@ -13,7 +13,7 @@ from jax.scipy.stats import norm
 from hoi_jax.losses import target_loss
 from hoi_jax.modeling.densities import Density
 
-ROLES, DIM, PERSONS, SCALE = 3, 8, 256, 0.4
+ROLES, DIM, PERSONS, SCALE = 3, 8, 2048, 0.4
 
 
 def check_density(head: type[Density], *, uses_features: bool = True, **options: Any) -> None:
@@ -34,15 +34,11 @@ def check_density(head: type[Density], *, uses_features: bool = True, **options:
         return density.apply({"params": unflatten_dict(weights, "/")}, features, offsets, method=method)
 
     for method in ("log_density", "loss"):
-        _check_method(
-            method, functools.partial(call, method), weights, features[:5], jnp.tile(offsets[:5], (1, 2, 1))
-        )
+        _check_method(method, functools.partial(call, method), weights, features[:5], jnp.tile(offsets[:5], (1, 2, 1)))
 
     # Each person's nth offset is the true target of the nth role.
     is_target = jnp.broadcast_to(jnp.eye(ROLES, dtype=bool), (PERSONS, ROLES, ROLES))
-    weights = _train(
-        lambda weights: target_loss(call("loss", weights, features, offsets), is_target), weights
-    )
+    weights = _train(lambda weights: target_loss(call("loss", weights, features, offsets), is_target), weights)
     features, offsets, means = _known_distribution(rng, uses_features)
     learned, best = (
         call("log_density", weights, features, offsets)[is_target].mean(),
@@ -74,9 +70,7 @@ def _check_method(name: str, call: Any, weights: dict, features: jax.Array, offs
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         raise AssertionError(f"{name} does not work under jit: {error}") from error
     shape = (*offsets.shape[:2], ROLES)
-    assert values.shape == shape, (
-        f"{name} must give (persons, boxes, roles), here {shape}, and gives {values.shape}"
-    )
+    assert values.shape == shape, f"{name} must give (persons, boxes, roles), here {shape}, and gives {values.shape}"
 
     spoilt = call(weights, features.at[3:].set(9), offsets.at[3:].set(7).at[:, 4:].set(-7))
     assert np.allclose(spoilt[:3, :4], values[:3, :4], 1e-4, 1e-4), (
@@ -92,7 +86,7 @@ def _check_method(name: str, call: Any, weights: dict, features: jax.Array, offs
 
 
 def _train(loss: Any, weights: dict) -> dict:
-    optimizer = optax.adam(optax.cosine_decay_schedule(0.03, 400))
+    optimizer = optax.adam(optax.cosine_decay_schedule(0.02, 400))
 
     def step(state: tuple, _: None) -> tuple[tuple, None]:
         weights, moments = state

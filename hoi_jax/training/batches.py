@@ -20,9 +20,7 @@ LABEL_JITTER = 0.04
 
 
 class Batches:
-    def __init__(
-        self, run: Run, splits: Splits, cache: FeatureCache | None, slots: int | None = None
-    ) -> None:
+    def __init__(self, run: Run, splits: Splits, cache: FeatureCache | None, slots: int | None = None) -> None:
         """`slots` keeps only that many of each photo's cached boxes."""
         self._config, self._cache, self._box_slots = run.config, cache, slots
         train, seed = run.config.train, run.config.seed
@@ -30,9 +28,7 @@ class Batches:
         self._slots = Slots.fitting([*self._photos, *self._labels_only])
         unseen = int(train.batch_size * train.labels_only_share) if self._labels_only else 0
         canvases = [None if cache else frame_of(photo, run.config.images).canvas for photo in self._photos]
-        self._orders = [
-            (self._photos, Order(canvases, train.batch_size - unseen, train.steps, train.flip, [seed]))
-        ]
+        self._orders = [(self._photos, Order(canvases, train.batch_size - unseen, train.steps, train.flip, [seed]))]
         if cache:
             # Hosts that share a disk share the work. One with a disk of its own then makes the rest.
             views = [(photo, flip) for flip in (False, True)[: 1 + train.flip] for photo in self._photos]
@@ -47,9 +43,7 @@ class Batches:
     def photos(self, step: int) -> list[tuple[Photo, bool, bool]]:
         """The whole batch: each photo, whether it is flipped, and whether it is labels only."""
         return [
-            (photos[i], flip, photos is self._labels_only)
-            for photos, order in self._orders
-            for i, flip in order[step]
+            (photos[i], flip, photos is self._labels_only) for photos, order in self._orders for i, flip in order[step]
         ]
 
     def __getitem__(self, step: int) -> Example:
@@ -72,9 +66,7 @@ class Batches:
                 _as_if_detected(photo, np.random.default_rng(seed)), frame, len(self._blank.regions.valid)
             )
             blank = self._blank.regions
-            regions = regions._replace(
-                scores=blank.scores, embedding=blank.embedding, features=blank.features
-            )
+            regions = regions._replace(scores=blank.scores, embedding=blank.embedding, features=blank.features)
             return Example(Observation(regions, np.array(frame.size, np.float32)), truth)
         if self._cache:
             return Example(self._cache.load(photo, flip, self._box_slots), truth)
@@ -86,6 +78,4 @@ def _as_if_detected(photo: Photo, rng: np.random.Generator) -> ScoredBoxes:
     involved = np.asarray(photo.labelled.any(1))
     involved[photo.pairs[:, 2]] = True
     boxes = box_ops.decode(rng.normal(0, LABEL_JITTER, photo.boxes.shape), photo.boxes)
-    return ScoredBoxes(
-        *(column[~photo.crowd] for column in (boxes, involved + rng.random(len(boxes)), photo.labels))
-    )
+    return ScoredBoxes(*(column[~photo.crowd] for column in (boxes, involved + rng.random(len(boxes)), photo.labels)))

@@ -71,6 +71,6 @@ def latest_weights(run_folder: epath.Path) -> tuple[int, Weights]:
     path, reader = folder / str(max(steps)) / "default", ocp.PyTreeCheckpointer()
     tree = {"weights": reader.metadata(path).item_metadata.tree["weights"]}
     as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)
-    return max(steps), reader.restore(
-        path, args=ocp.args.PyTreeRestore(tree, as_numpy, partial_restore=True)
-    )["weights"]
+    return max(steps), reader.restore(path, args=ocp.args.PyTreeRestore(tree, as_numpy, partial_restore=True))[
+        "weights"
+    ]

@@ -54,9 +54,7 @@ def leased(folder: epath.Path, heartbeat: float = HEARTBEAT_SECONDS) -> Iterator
                 beat()
 
     # The second look catches a run that started at the same moment: the last to write wins.
-    if (file.exists() and changes_within(3 * heartbeat, file.read_text())) or changes_within(
-        heartbeat / 5, beat()
-    ):
+    if (file.exists() and changes_within(3 * heartbeat, file.read_text())) or changes_within(heartbeat / 5, beat()):
         raise _in_use(folder)
     (thread := threading.Thread(target=keep_beating, daemon=True)).start()
     try:

@@ -24,31 +24,19 @@ from hoi_jax.training.step import Report, initial_state, make_step
 
 
 def run_steps(
-    run: Run,
-    batches: Batches,
-    folder: epath.Path,
-    evaluate: Callable[[Weights], dict[str, float]],
-    live: bool,
+    run: Run, batches: Batches, folder: epath.Path, evaluate: Callable[[Weights], dict[str, float]], live: bool
 ) -> tuple[Weights, Log]:
     """Train from the last checkpoint, if there is one, and return the trained weights."""
     config, mesh = run.config.train, make_mesh(jax.devices())
     trainable, frozen = split_frozen(run.weights, config)
-    frozen = replicate(
-        {path: w for path, w in frozen.items() if live or not path.startswith("detector/")}, mesh
-    )
+    frozen = replicate({path: w for path, w in frozen.items() if live or not path.startswith("detector/")}, mesh)
     state = jax.jit(initial_state, static_argnums=1, out_shardings=jax.NamedSharding(mesh, jax.P()))(
         replicate(trainable, mesh), config
     )
     train_step = make_step(run.model, run.config, mesh)
-    flags: list = [
-        shard(np.full(config.batch_size // jax.process_count(), value), mesh) for value in (False, True)
-    ]
+    flags: list = [shard(np.full(config.batch_size // jax.process_count(), value), mesh) for value in (False, True)]
 
-    with (
-        contextlib.closing(Checkpoints(folder)) as checkpoints,
-        _stop_requests() as stop,
-        progress_bar() as bar,
-    ):
+    with contextlib.closing(Checkpoints(folder)) as checkpoints, _stop_requests() as stop, progress_bar() as bar:
         if start := checkpoints.latest or 0:
             state = checkpoints.restore(state)
             note(f"Resuming from step {start} of {config.steps}")
@@ -123,11 +111,7 @@ class _Monitor:
         return bool(report.stop)
 
     def _raise_unless_finite(self, step: int, report: Report) -> None:
-        bad = {
-            name: ~np.isfinite(values)
-            for name, values in report.losses.items()
-            if not np.isfinite(values).all()
-        }
+        bad = {name: ~np.isfinite(values) for name, values in report.losses.items() if not np.isfinite(values).all()}
         if not bad and np.isfinite(report.gradient_norm):
             return
         names = np.array([photo.file_name for photo, *_ in self._batches.photos(step - 1)])

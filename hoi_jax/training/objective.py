@@ -90,13 +90,9 @@ def observe_candidates(
     return model.describe(maps, pixels, candidates(model, key, maps, pixels, truth, sampling))
 
 
-def _choose(
-    model: InteractNet, key: PRNGKeyArray, regions: Regions, truth: Truth, sampling: SamplingConfig
-) -> Regions:
+def _choose(model: InteractNet, key: PRNGKeyArray, regions: Regions, truth: Truth, sampling: SamplingConfig) -> Regions:
     """The sampled persons, followed by the boxes to pair them with."""
-    picks = targets.choose_boxes(
-        key, regions, truth, model.vocabulary.person, sampling, model.interaction.every_pair
-    )
+    picks = targets.choose_boxes(key, regions, truth, model.vocabulary.person, sampling, model.interaction.every_pair)
     index, valid = (jnp.concatenate(parts) for parts in zip(*picks, strict=True))
     return take(regions, index)._replace(valid=valid)
 
@@ -107,14 +103,10 @@ def _branch_losses(
     persons = model.human(take(seen.regions, slice(sampling.persons)))
     objects = take(seen.regions, slice(sampling.persons, None))
     labels = targets.pair_labels(persons.regions, objects, truth, model.vocabulary)
-    wanted = targets.density_targets(
-        key, persons.regions, truth, len(model.vocabulary.roles), sampling.targets
-    )
+    wanted = targets.density_targets(key, persons.regions, truth, len(model.vocabulary.roles), sampling.targets)
     logits = model.interaction(persons, seen._replace(regions=objects), train=True)
     return {
         "action": losses.action_loss(persons.action_logits, labels.actions, labels.labelled),
-        "target": losses.target_loss(
-            model.human.density.loss(persons.features, wanted.offsets), wanted.is_target
-        ),
+        "target": losses.target_loss(model.human.density.loss(persons.features, wanted.offsets), wanted.is_target),
         "interaction": model.interaction.loss(logits, labels),
     }

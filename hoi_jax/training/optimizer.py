@@ -25,9 +25,7 @@ def learning_rate(config: TrainConfig, step: Any) -> Any:
 
 def make_optimizer(config: TrainConfig) -> optax.GradientTransformation:
     # Biases and norms are not decayed.
-    decay = optax.add_decayed_weights(
-        config.weight_decay, lambda weights: {k: w.ndim > 1 for k, w in weights.items()}
-    )
+    decay = optax.add_decayed_weights(config.weight_decay, lambda weights: {k: w.ndim > 1 for k, w in weights.items()})
     if config.optimizer == "sgd":
         steps = [decay, optax.trace(config.momentum)]
     else:
@@ -44,7 +42,5 @@ def split_frozen(weights: Weights, config: TrainConfig) -> tuple[Weights, Weight
             coarse = [known for known in parts if known.count("/") <= part.count("/")]
             raise UserError(f"train.freeze: the model has no part {part!r}; {choices(part, coarse)}")
     prefixes = tuple(f"{part}/" for part in (*config.freeze, "frozen_copy"))
-    frozen = {
-        path: value for path, value in weights.items() if path.startswith(prefixes) or "/fixed_" in path
-    }
+    frozen = {path: value for path, value in weights.items() if path.startswith(prefixes) or "/fixed_" in path}
     return {path: value for path, value in weights.items() if path not in frozen}, frozen

@@ -39,17 +39,11 @@ def load_checked(root: str, split: str | None, config: Config) -> Dataset:
     if config.data.detections:
         dataset = with_given_boxes(dataset, config.data.detections, split, config.model.detector.min_score)
     own = inspect_photos([dataset.photos[i] for i in own_share(len(dataset.photos))])
-    shares = [
-        msgspec.json.decode(share, type=list[Inspection]) for share in gather(msgspec.json.encode(own), True)
-    ]
-    dataset = with_inspections(
-        dataset, (shares[i % len(shares)][i // len(shares)] for i in range(len(dataset.photos)))
-    )
+    shares = [msgspec.json.decode(share, type=list[Inspection]) for share in gather(msgspec.json.encode(own), True)]
+    dataset = with_inspections(dataset, (shares[i % len(shares)][i // len(shares)] for i in range(len(dataset.photos))))
     raise_fatal(dataset.faults)
     if dataset.faults:
-        note(
-            f"{dataset.file}: {len(dataset.faults)} small faults were worked around; `hoi-jax check` lists them"
-        )
+        note(f"{dataset.file}: {len(dataset.faults)} small faults were worked around; `hoi-jax check` lists them")
     return dataset
 
 
@@ -59,17 +53,11 @@ def load_splits(config: Config) -> Splits:
         raise UserError("set data.root to the data set's folder and data.train to a split's name")
     names = (data.train,) if isinstance(data.train, str) else data.train
     excluded = _excluded_ids(data.root, data.exclude)
-    loaded = {
-        name: load_checked(data.root, name, config) for name in dict.fromkeys((*names, data.val)) if name
-    }
+    loaded = {name: load_checked(data.root, name, config) for name in dict.fromkeys((*names, data.val)) if name}
     extra = [load_dataset(data.root, name) for name in data.labels_only]
-    vocabulary = union(
-        [*(loaded[name].vocabulary for name in names), *(dataset.vocabulary for dataset in extra)]
-    )
+    vocabulary = union([*(loaded[name].vocabulary for name in names), *(dataset.vocabulary for dataset in extra)])
     train = merge([loaded[name] for name in names], vocabulary)
-    train = train.with_photos(
-        sorted((p for p in train.photos if str(p.id) not in excluded), key=lambda p: str(p.id))
-    )
+    train = train.with_photos(sorted((p for p in train.photos if str(p.id) not in excluded), key=lambda p: str(p.id)))
     val = loaded[data.val] if data.val else None
     if val and data.val not in names and train.protocol == "own":
         raise_fatal(shared_photos(train, val, fatal=True))

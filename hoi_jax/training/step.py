@@ -49,9 +49,7 @@ def make_step(model: InteractNet, config: Config, mesh: Mesh) -> Step:
     def summed_loss(weights: Weights, frozen: Weights, batch: Example, keys: Array) -> tuple[Array, Losses]:
         def one_photo(example: Example, key: Array) -> Losses:
             key, dropout = jax.random.split(key)
-            return apply(
-                model, weights | frozen, example, key, train, method=photo_losses, rngs={"dropout": dropout}
-            )
+            return apply(model, weights | frozen, example, key, train, method=photo_losses, rngs={"dropout": dropout})
 
         found = jax.vmap(one_photo)(batch, keys)
         return weighted_total(found, train).sum() / train.batch_size, found
@@ -66,9 +64,7 @@ def make_step(model: InteractNet, config: Config, mesh: Mesh) -> Step:
             gradient, found = gradient_of(weights, frozen, *part)
             return jax.tree.map(jnp.add, total, gradient), found
 
-        passes = jax.tree.map(
-            lambda x: x.reshape(per_device // per_pass, per_pass, *x.shape[1:]), (batch, keys)
-        )
+        passes = jax.tree.map(lambda x: x.reshape(per_device // per_pass, per_pass, *x.shape[1:]), (batch, keys))
         gradient, found = jax.lax.scan(add_pass, jax.tree.map(jnp.zeros_like, weights), passes)
         return gradient, jax.tree.map(jnp.ravel, found)
 
@@ -86,7 +82,5 @@ def make_step(model: InteractNet, config: Config, mesh: Mesh) -> Step:
         return state, Report(found, optax.tree.norm(gradient), stop > 0)
 
     # Without `check_vma` the gradient stays local until the sum above, and users' heads may hold any loop.
-    mapped = jax.shard_map(
-        on_device, mesh=mesh, in_specs=(P(), P(), P(AXIS), P(AXIS)), out_specs=P(), check_vma=False
-    )
+    mapped = jax.shard_map(on_device, mesh=mesh, in_specs=(P(), P(), P(AXIS), P(AXIS)), out_specs=P(), check_vma=False)
     return jax.jit(mapped, donate_argnums=0)

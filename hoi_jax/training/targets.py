@@ -68,9 +68,7 @@ def pair_labels(persons: Regions, objects: Regions, truth: Truth, vocabulary: Vo
     """A box takes the union of the labels of all the true boxes that it overlaps."""
     matches = _matches(persons, truth)
     actions = (matches[:, :, None] & truth.actions).any(1)
-    has_role = _pairs_of(matches, truth)[:, :, None] * jax.nn.one_hot(
-        truth.pairs[:, 1], len(vocabulary.roles)
-    )
+    has_role = _pairs_of(matches, truth)[:, :, None] * jax.nn.one_hot(truth.pairs[:, 1], len(vocabulary.roles))
     is_target = _matches(objects, truth)[:, truth.pairs[:, 2]].astype(has_role.dtype)
     return PairLabels(
         labelled=(matches[:, :, None] & truth.labelled).any(1),
@@ -81,9 +79,7 @@ def pair_labels(persons: Regions, objects: Regions, truth: Truth, vocabulary: Vo
     )
 
 
-def density_targets(
-    key: PRNGKeyArray, persons: Regions, truth: Truth, roles: int, slots: int
-) -> DensityTargets:
+def density_targets(key: PRNGKeyArray, persons: Regions, truth: Truth, roles: int, slots: int) -> DensityTargets:
     """The offsets of each person's true targets."""
     pairs = _pairs_of(_matches(persons, truth), truth)
     picks = jax.vmap(lambda key, mask: sample(key, mask, slots))(jax.random.split(key, len(pairs)), pairs)

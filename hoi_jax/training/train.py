@@ -31,13 +31,7 @@ from hoi_jax.training.splits import Splits, load_splits
 from hoi_jax.weights.initial import initialise
 
 # These do not change what is learned. The data is compared by its content, wherever it lies.
-FREE_ON_RESUME = {
-    "data.root",
-    "train.micro_batch",
-    "train.checkpoint_every",
-    "train.eval_every",
-    "train.log_every",
-}
+FREE_ON_RESUME = {"data.root", "train.micro_batch", "train.checkpoint_every", "train.eval_every", "train.log_every"}
 
 
 def train(config: Config, out: AnyPath) -> Scores | None:
@@ -79,20 +73,17 @@ def validate(config: Config, density_code: str | None = None) -> None:
     every_pair = make_interaction(model.interaction, vocabulary=None, trunk=None).every_pair
     fixed = "detector" in train.freeze or model.frozen_copy == "detections"
     rules = {
-        f"train.batch_size: {train.batch_size} does not divide among {devices} devices": train.batch_size
-        % devices,
-        "images.long_side must be at least images.short_side": config.images.long_side
-        < config.images.short_side,
+        f"train.batch_size: {train.batch_size} does not divide among {devices} devices": train.batch_size % devices,
+        "images.long_side must be at least images.short_side": config.images.long_side < config.images.short_side,
         "DETR is not trained here: add `detector` to train.freeze, or set model.frozen_copy=detections": (
             model.detector.kind == "detr" and not fixed
         ),
         "DETR has no proposals: set train.sampling.source=detections": (
-            model.detector.kind == "detr"
-            and (train.sampling.source == "proposals" or model.frozen_copy == "proposals")
+            model.detector.kind == "detr" and (train.sampling.source == "proposals" or model.frozen_copy == "proposals")
         ),
         "data.detections needs train.sampling.source=detections": config.data.detections
         and train.sampling.source != "detections",
-        f"data.labels_only needs the feature cache and model.interaction={some(n for n, h in INTERACTIONS.items() if h.every_pair)}": (
+        "data.labels_only needs the feature cache and model.interaction=attention": (
             config.data.labels_only and not (uses_cache(config) and every_pair)
         ),
     }
@@ -108,9 +99,7 @@ def _refuse_other_contents(folder: epath.Path, config: Config, code: str | None)
             raise UserError(f"{folder}: it is neither empty nor a run; choose another --out")
         return
     old, new = settings_of(runs.read_record(folder).config), settings_of(config)
-    changed = sorted(
-        key for key in (old.keys() | new.keys()) - FREE_ON_RESUME if old.get(key) != new.get(key)
-    )
+    changed = sorted(key for key in (old.keys() | new.keys()) - FREE_ON_RESUME if old.get(key) != new.get(key))
     if changed:
         differences = some(f"{key} was {old.get(key)} and is now {new.get(key)}" for key in changed)
         raise UserError(f"{folder}: it holds a run with another config ({differences}); choose another --out")
@@ -173,9 +162,7 @@ def _fit(folder: epath.Path, run: Run, splits: Splits, evaluator: Evaluator) -> 
     def tuned(trained: Weights) -> Run:
         current = Run(run.record, run.weights | trained, run.density_code)
         return (
-            current.with_record(tuned=evaluator.tune(current.weights, splits.held_out))
-            if splits.held_out
-            else current
+            current.with_record(tuned=evaluator.tune(current.weights, splits.held_out)) if splits.held_out else current
         )
 
     def evaluate(trained: Weights) -> dict[str, float]:
@@ -184,9 +171,7 @@ def _fit(folder: epath.Path, run: Run, splits: Splits, evaluator: Evaluator) -> 
     trained, seconds = split_frozen(run.weights, config.train)[0], 0.0
     if config.train.steps:
         every_pair = INTERACTIONS[config.model.interaction.name].every_pair
-        sides = (
-            round(side * config.train.scale) for side in (config.images.short_side, config.images.long_side)
-        )
+        sides = (round(side * config.train.scale) for side in (config.images.short_side, config.images.long_side))
         scaled = run.with_record(config=msgspec.structs.replace(config, images=ImageConfig(*sides)))
         cache = FeatureCache(scaled, candidates=not every_pair) if uses_cache(config) else None
         batches = Batches(scaled, splits, cache, config.train.sampling.objects if every_pair else None)
@@ -194,11 +179,7 @@ def _fit(folder: epath.Path, run: Run, splits: Splits, evaluator: Evaluator) -> 
         seconds = sum(entry.get("seconds", 0) for entry in log.entries)
     finished = tuned(trained).with_record(seconds=round(seconds, 1))
     if config.inference.sigma is None and config.model.branches and is_chief():
-        how = (
-            f"on {len(splits.held_out.photos)} held-out photos"
-            if splits.held_out
-            else "for want of held-out photos"
-        )
+        how = f"on {len(splits.held_out.photos)} held-out photos" if splits.held_out else "for want of held-out photos"
         note(f"Chose σ = {finished.inference.sigma:g} {how}")
     on_chief(lambda: write_json(folder / runs.RECORD, finished.record))
     on_chief(lambda: runs.write_weights(folder / runs.TRAINED, trained))

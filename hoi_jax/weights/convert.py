@@ -85,16 +85,12 @@ def convert(state: dict[str, np.ndarray], source: str, norm_epsilon: float | Non
     weights: Weights = {}
     unmatched = []
     for module, fields in modules.items():
-        path = next(
-            (found.expand(ours) for theirs, ours in _RULES if (found := theirs.fullmatch(module))), None
-        )
+        path = next((found.expand(ours) for theirs, ours in _RULES if (found := theirs.fullmatch(module))), None)
         if path is None or set(fields) not in ({"weight"}, {"weight", "bias"}, _BATCH_NORM):
             unmatched += [f"{module}.{field}" for field in fields]
             continue
         path = re.sub(r"stage(\d)", lambda stage: f"res{int(stage[1]) + 1}", path)
-        weights |= {
-            f"{path}/{name}": value for name, value in _convert_module(path, fields, norm_epsilon).items()
-        }
+        weights |= {f"{path}/{name}": value for name, value in _convert_module(path, fields, norm_epsilon).items()}
     if unmatched or not weights:
         raise UserError(
             f"{source}: not a timm ResNet, a torchvision Faster R-CNN or a DETR; unmatched weights: {some(unmatched)}"

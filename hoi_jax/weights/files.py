@@ -64,13 +64,9 @@ def _read_torch(path: epath.Path) -> dict[str, np.ndarray]:
         with path.open("rb") as file:
             state = torch.load(file, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError):
-        raise UserError(
-            f"{path}: not a PyTorch file of plain tensors; save the model's state_dict() alone"
-        ) from None
+        raise UserError(f"{path}: not a PyTorch file of plain tensors; save the model's state_dict() alone") from None
     for wrapper in ("model", "state_dict"):
         state = state.get(wrapper, state)
     return {
-        name.removeprefix("module."): value.float().numpy()
-        for name, value in state.items()
-        if torch.is_tensor(value)
+        name.removeprefix("module."): value.float().numpy() for name, value in state.items() if torch.is_tensor(value)
     }

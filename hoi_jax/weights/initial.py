@@ -48,9 +48,7 @@ def read_source(config: ModelConfig) -> Source:
     if kind not in ("resnet", config.detector.kind):
         raise UserError(f"{name}: these weights need model.detector.kind={kind}, not {config.detector.kind}")
     weights = {f"detector/{path}": value for path, value in weights.items()}
-    return Source(
-        weights, classes, kind == "resnet", None, Origin(name, weights_digest(weights), (), kind != "resnet")
-    )
+    return Source(weights, classes, kind == "resnet", None, Origin(name, weights_digest(weights), (), kind != "resnet"))
 
 
 def initialise(
@@ -60,15 +58,11 @@ def initialise(
     source = read_source(config.model)
     known = source.classes or ("",)
     added = tuple(
-        name
-        for name, place in zip(vocabulary.objects, positions(vocabulary.objects, known), strict=True)
-        if place < 0
+        name for name, place in zip(vocabulary.objects, positions(vocabulary.objects, known), strict=True) if place < 0
     )
     fixed = config.model.detector.kind == "detr" or config.model.frozen_copy == "detections"
     if added and source.weights and not source.backbone_only and (fixed or "detector" in config.train.freeze):
-        raise UserError(
-            f"{config.model.init}: this detector is not being trained and does not know {some(added)}"
-        )
+        raise UserError(f"{config.model.init}: this detector is not being trained and does not know {some(added)}")
     classes = (*known, *added) if source.classes or config.model.detector.kind != "detr" else (*added, "")
     model = InteractNet(config.model, vocabulary, classes, density_code)
     shapes = weight_shapes(model)
@@ -87,9 +81,7 @@ def initialise(
                 weights[path][..., : source.weights[path].shape[-1]] = source.weights[path]
         note(f"model.init: the detector keeps its classes and gets new outputs for {some(added, 20)}")
     frozen = tuple(
-        f"{part}/"
-        for part in (*config.train.freeze, "frozen_copy")
-        if part.startswith(("detector", "frozen"))
+        f"{part}/" for part in (*config.train.freeze, "frozen_copy") if part.startswith(("detector", "frozen"))
     )
     if random := [path for path in shapes if path.startswith(frozen) and path not in kept]:
         raise UserError(
@@ -100,9 +92,7 @@ def initialise(
 
 
 def weight_shapes(model: InteractNet) -> dict[str, tuple[int, ...]]:
-    return {
-        path: value.shape for path, value in jax.eval_shape(lambda: _init(model, jax.random.key(0))).items()
-    }
+    return {path: value.shape for path, value in jax.eval_shape(lambda: _init(model, jax.random.key(0))).items()}
 
 
 def _init(model: InteractNet, key: jax.Array) -> Weights:
@@ -141,15 +131,11 @@ def _inherit(model: InteractNet, shapes: dict[str, tuple[int, ...]], source: Sou
                 f"{model.config.init}: {path} is {source.weights[name].shape} there and {shape} in this config"
             )
         elif not name and (path.startswith("detector/backbone") or not source.backbone_only):
-            raise UserError(
-                f"{model.config.init}: it has no weights for {path}; do model.detector's settings match it?"
-            )
+            raise UserError(f"{model.config.init}: it has no weights for {path}; check model.detector")
         elif name and not source.classes:
             replaced.append(path)
     if unused := [name for name in source.weights if name.startswith("detector/") and name not in used]:
-        raise UserError(
-            f"{model.config.init}: this config has no place for {some(unused, 3)}; do model.detector's settings match it?"
-        )
+        raise UserError(f"{model.config.init}: this config has no place for {some(unused, 3)}; check model.detector")
     if replaced:
         note(f"model.init: kept {len(kept)} of {len(shapes)} weights, and replaced {_modules(replaced, 9)}")
     return kept
