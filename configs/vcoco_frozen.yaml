@@ -1,6 +1,8 @@
 # The paper's branches over a frozen detector, from cached features, sized for a CPU.
 #   hoi-jax train vcoco_frozen data.root=v-coco model.init=detector.safetensors --out runs/frozen
 base: vcoco
+data:
+  refit: true  # once σ is chosen, train again on every photo
 images: {short_side: 512, long_side: 853}
 model:
   hidden: 256

@@ -26,6 +26,7 @@ class DataConfig(Section, frozen=True):
     labels_only: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     held_out: Share | None = None
+    refit: bool = False
     detections: str | None = None
 
 

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 
 
 def start(*arguments, devices=1, **environment):
-    env = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | environment
+    env = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"} | environment
     command = [sys.executable, "-m", "hoi_jax", *map(str, arguments)]
     return subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
 
@@ -74,7 +74,7 @@ def test_two_hosts_train_and_evaluate_as_one(scenes, tmp_path):
     assert ["agent AP" in text for text in printed] == [True, False]
     assert_same_weights(tmp_path / "one", tmp_path / "two", 1e-5)
     one, two = (read_log(tmp_path / name) for name in ("one", "two"))
-    assert [entry.get("loss") for entry in two] == pytest.approx([entry.get("loss") for entry in one], rel=1e-4)
+    assert [entry.get("loss", 0) for entry in two] == pytest.approx([entry.get("loss", 0) for entry in one], rel=1e-4)
 
     def evaluation(name):
         options = ("--true-boxes", "--json", tmp_path / f"{name}.json", "--export", tmp_path / f"{name}.pkl")

@@ -142,6 +142,16 @@ def test_sigma_is_tuned_on_held_out_photos_and_cached_scores_equal_live_ones(run
     )
 
 
+def test_a_refit_keeps_the_trials_choices_and_trains_on_every_photo(run, scenes, tmp_path):
+    for name in ("false", "true"):
+        train(frozen(scenes, run, "inference.sigma=null", "data.val=null", f"data.refit={name}"), tmp_path / name)
+    train(frozen(scenes, run, "data.val=null"), tmp_path / "all")
+    trial, refit, whole = (open_run(tmp_path / name) for name in ("false", "true", "all"))
+    assert refit.record.tuned == trial.record.tuned and not (tmp_path / "true/tuning").exists()
+    np.testing.assert_equal(refit.weights, whole.weights)
+    assert not np.array_equal(refit.weights["human/actions/bias"], trial.weights["human/actions/bias"])
+
+
 def test_the_cache_is_reused_and_never_stale(run, scenes, monkeypatch):
     base = open_run(run)
     photo = load_splits(base.config).train.photos[0]

@@ -20,7 +20,7 @@ class Canvas:
         self._zoom = max(1.0, least_side / max(image.shape[:2]))
         self.image = cv2.resize(image, None, fx=self._zoom, fy=self._zoom, interpolation=cv2.INTER_CUBIC)
         self._text = round(max(self.image.shape[:2]) * text_share)
-        self._line = max(1, round(self._text / 6))
+        self._line = max(3, round(self._text / 5))
         self._taken = np.zeros((0, 4))
 
     def box(self, box: Sequence[float], colour: Colour, thin: bool = False) -> None:
@@ -69,7 +69,7 @@ class Canvas:
         return np.clip(np.multiply(values, self._zoom).round(), -1e5, 1e5).astype(int).tolist()
 
     def _stroke(self, points: Sequence[Sequence[int]], colour: Colour, thin: bool) -> None:
-        width = max(1, self._line // 2) if thin else self._line
+        width = max(2, self._line // 2) if thin else self._line
         for ink, extra in ((BLACK, 2), (colour, 0)):  # The dark edge shows on any background.
             cv2.polylines(self.image, [np.array(points)], False, ink, width + extra, cv2.LINE_AA)
 

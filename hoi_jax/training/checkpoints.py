@@ -1,8 +1,12 @@
 """Asynchronous, atomic checkpoints through orbax."""
 
 import contextlib
+import errno
 import logging
-from collections.abc import Iterator
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,7 +18,18 @@ from hoi_jax.runs import CHECKPOINTS
 from hoi_jax.structures import Weights
 from hoi_jax.training.step import State
 
-logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs at length what it also raises.
+# Orbax logs at length, once for each array, what it also raises.
+logging.getLogger("absl").setLevel(logging.CRITICAL)
+logging.getLogger("asyncio").addFilter(lambda record: "/orbax/" not in record.getMessage())
+
+
+def _ignore_closed_loops(unraisable: Any, report: Callable = sys.unraisablehook) -> None:
+    """After one write has failed, each of TensorStore's others reports that nobody is waiting for it."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        report(unraisable)
+
+
+sys.unraisablehook = _ignore_closed_loops
 
 
 class Checkpoints:
@@ -52,7 +67,10 @@ class Checkpoints:
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
             steps = _steps(self._folder)
             kept = f"the last good one, at step {max(steps)}, is kept" if steps else "there is no earlier one"
-            cause = str(error).partition(" [")[0][:300]
+            root: BaseException = error
+            while root.__cause__:
+                root = root.__cause__
+            cause = os.strerror(errno.ENOSPC) if os.strerror(errno.ENOSPC) in str(root) else str(root)[:300]
             raise UserError(f"{self._folder}: a checkpoint could not be written ({cause}); {kept}") from None
 
 

@@ -81,11 +81,15 @@ def load_splits(config: Config) -> Splits:
     return Splits(train, labels_only, held_out, val)
 
 
+def held_out_share(config: Config) -> float:
+    if config.data.held_out is not None:
+        return config.data.held_out
+    return HELD_OUT if config.inference.sigma is None and config.model.branches else 0
+
+
 def _hold_out(dataset: Dataset, config: Config) -> tuple[Dataset, Dataset | None]:
     """The same photos for every seed and config, so that their cached features and scores can be shared."""
-    share = config.data.held_out
-    if share is None:
-        share = HELD_OUT if config.inference.sigma is None and config.model.branches else 0
+    share = 0 if config.data.refit else held_out_share(config)
     shuffled = sorted(dataset.photos, key=lambda photo: digest(photo.identity.encode()))
     held = {photo.identity for photo in shuffled[: int(share * len(shuffled))]}
     if not held:

@@ -27,7 +27,7 @@ from hoi_jax.training.lock import LOCK, locked
 from hoi_jax.training.log import Log
 from hoi_jax.training.loop import run_steps
 from hoi_jax.training.optimizer import split_frozen
-from hoi_jax.training.splits import Splits, load_splits
+from hoi_jax.training.splits import Splits, held_out_share, load_splits
 from hoi_jax.weights.initial import initialise
 
 # These do not change what is learned. The data is compared by its content, wherever it lies.
@@ -47,7 +47,7 @@ def train(config: Config, out: AnyPath) -> Scores | None:
     with contextlib.ExitStack() as stack:
         on_chief(lambda: stack.enter_context(locked(folder)))
         on_chief(lambda: _refuse_other_contents(folder, config, code))
-        run = _resume(folder, config, splits, code) or _start(folder, config, splits, code)
+        run = _resume(folder, config, splits, code) or _tune_first(folder, _start(folder, config, splits, code))
         evaluator = Evaluator(run, uses_cache(config))
         if not on_chief((folder / runs.TRAINED).exists):
             run = _fit(folder, run, splits, evaluator)
@@ -156,6 +156,18 @@ def _start(folder: epath.Path, config: Config, splits: Splits, code: str | None)
     return Run(record, weights, code)
 
 
+def _tune_first(folder: epath.Path, run: Run) -> Run:
+    """As the paper did: tune in a trial run that holds photos out, and then train on all of them."""
+    config, replace, trial = run.config, msgspec.structs.replace, folder / "tuning"
+    if not (config.data.refit and held_out_share(config)):
+        return run
+    train(replace(config, data=replace(config.data, refit=False, val=None)), trial)
+    run = run.with_record(tuned=on_chief(lambda: runs.read_record(trial).tuned, runs.Tuned))
+    on_chief(lambda: write_json(folder / runs.RECORD, run.record))
+    on_chief(trial.rmtree)
+    return run
+
+
 def _fit(folder: epath.Path, run: Run, splits: Splits, evaluator: Evaluator) -> Run:
     config = run.config
 
@@ -178,7 +190,7 @@ def _fit(folder: epath.Path, run: Run, splits: Splits, evaluator: Evaluator) -> 
         trained, log = run_steps(run, batches, folder, evaluate, live=cache is None)
         seconds = sum(entry.get("seconds", 0) for entry in log.entries)
     finished = tuned(trained).with_record(seconds=round(seconds, 1))
-    if config.inference.sigma is None and config.model.branches and is_chief():
+    if config.inference.sigma is None and config.model.branches and not config.data.refit and is_chief():
         how = f"on {len(splits.held_out.photos)} held-out photos" if splits.held_out else "for want of held-out photos"
         note(f"Chose σ = {finished.inference.sigma:g} {how}")
     on_chief(lambda: write_json(folder / runs.RECORD, finished.record))
