@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import io
 import os
 import platform
 import sys
@@ -244,6 +245,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # FFmpeg and OpenCV print their own lines about what we report anyway.
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
     os.environ.setdefault("OPENCV_LOG_LEVEL", "OFF")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A redirected stream may lack σ, or the user's own script.
+        sys.stdout.reconfigure(errors="backslashreplace")
     _keep_freed_memory()
     try:
         app(arguments, prog_name="hoi-jax")
