@@ -11,7 +11,7 @@ from safetensors.numpy import load, save
 from hoi_jax.config import PAPER_SIGMA, InferenceConfig
 from hoi_jax.console import progress_bar
 from hoi_jax.data.dataset import Dataset, Photo, ScoredBoxes
-from hoi_jax.data.examples import frame_of, load_pixels
+from hoi_jax.data.examples import Frame, frame_of, load_pixels
 from hoi_jax.devices import gather, on_chief, own_share
 from hoi_jax.evaluation.ap import mean_of
 from hoi_jax.evaluation.detections import COLUMNS, Detections, class_name, concatenate
@@ -49,7 +49,9 @@ class Evaluator:
             )
 
         with progress_bar() as bar:
-            results = self._batcher(self._batcher.put(weights), in_threads(load_one, photos))
+            results: Iterator[tuple[Frame, Terms]] = self._batcher(
+                self._batcher.put(weights), in_threads(load_one, photos)
+            )
             for frame, terms in bar.track(results, len(photos), description="Evaluating"):
                 yield terms._replace(detections=terms.detections._replace(boxes=frame.restore(terms.detections.boxes)))
 
