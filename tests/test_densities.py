@@ -19,6 +19,7 @@ from hoi_jax.evaluation.scores import judge
 from hoi_jax.modeling.densities import Clusters, Gaussian, Mixture
 from hoi_jax.modeling.model import apply
 from hoi_jax.modeling.more_densities import Flow, StudentT
+from hoi_jax.ops.boxes import encode
 from hoi_jax.research.compare import resampled_ap
 from hoi_jax.runs import open_run
 from hoi_jax.structures import Observation, Regions
@@ -45,6 +46,18 @@ def test_clusters_keep_the_contract_and_find_two_modes():
     assert sorted(fitted["fixed_means"][0, :, 0]) == pytest.approx([-1.1, 3])
 
 
+def test_a_mixture_starts_with_a_component_on_each_mode():
+    start = Mixture(1).fit([np.float32([[-1, 0, 0, 0], [1, 0, 0, 0]] * 5)])["means/bias"]
+    assert sorted(start.reshape(2, 4).tolist()) == [[-1, 0, 0, 0], [1, 0, 0, 0]]
+
+
+def test_the_boxes_alone_do_not_tell_a_kicked_ball_from_its_decoy():
+    scenes = [make_scene(number, 0)[1] for number in range(60)]
+    offsets = [encode(s.boxes[[ball, ball + 1]], s.boxes[h]) for s in scenes for h, role, ball in s.pairs if role == 1]
+    target, decoy = np.abs(offsets).mean(0)
+    assert target == pytest.approx(decoy, abs=0.03)
+
+
 def test_the_gaussians_loss_is_smooth_l1_and_its_density_is_normal():
     weights = {"mean": layer(0, 0, 0, 1)}
     assert value(Gaussian(1), weights, "loss") == 0.125 + 1.5
@@ -56,7 +69,6 @@ def test_the_mixture_is_equation_5_with_a_floor_on_sigma():
         "weights": layer(0, np.log(3)),
         "means": layer(*[0] * 4, *[1] * 4),
         "scales": layer(*[-99] * 4, *[0] * 4),
-        "start": jnp.zeros((1, 2, 4)),
     }
     wanted = stats.norm(0, 0.3).pdf(OFFSET).prod() / 4 + stats.norm(1, 0.3 + np.log(2)).pdf(OFFSET).prod() * 3 / 4
     assert value(Mixture(1), weights) == pytest.approx(np.log(wanted))

@@ -37,6 +37,8 @@ class _Thing(NamedTuple):
     x: float
     y: float
     role: str | None = None
+    mirrored: bool = False
+    """Mirrored about the middle of the figure's box, so that the boxes alone do not tell it from the target."""
 
 
 class _Pose(NamedTuple):
@@ -55,14 +57,22 @@ def _random_pose(rng: np.random.Generator) -> _Pose:
             angle = rng.uniform(-45, 0)
             x, y = 0.72 * math.cos(math.radians(angle)), 0.72 * math.sin(math.radians(angle)) - 0.25
             return _Pose(
-                ("stand", "throw"), (angle, resting[1]), apart, [_Thing(BALL, x, y, "throw obj"), _Thing(BALL, -x, y)]
+                ("stand", "throw"),
+                (angle, resting[1]),
+                apart,
+                [_Thing(BALL, x, y, "throw obj"), _Thing(BALL, x, y, mirrored=True)],
             )
         case "kick":
-            things = [_Thing(BALL, 0.66, 0.25, "kick obj"), _Thing(BALL, -0.66, 0.25)]
+            things = [_Thing(BALL, 0.66, 0.25, "kick obj"), _Thing(BALL, 0.66, 0.25, mirrored=True)]
             return _Pose(("kick",), resting, (15, _DOWN), things)
         case "hit":
             things = [_Thing(RACKET, 0.52, 0.05, "hit instr"), _Thing(BALL, 0.66, -0.42, "hit obj")]
-            return _Pose(("stand", "hit"), (10, 45), apart, things + [_Thing(name, -x, y) for name, x, y, _ in things])
+            return _Pose(
+                ("stand", "hit"),
+                (10, 45),
+                apart,
+                things + [thing._replace(role=None, mirrored=True) for thing in things],
+            )
         case "fly":
             # The pose is symmetric, so the kite has two likely places.
             things = [_Thing(KITE, 0.7, -0.75, "fly obj"), _Thing(KITE, rng.choice([-0.6, 0.6]), 0.25)]
@@ -113,8 +123,10 @@ def make_scene(number: int, seed: int, hidden: float = 0.0) -> tuple[RGB, Photo]
         limbs, head = _limbs(pose) * scale, np.array([0, -0.42]) * scale
         points = np.vstack([limbs.reshape(-1, 2), head - 0.1 * height, head + 0.1 * height])
         own = [np.r_[points.min(0) - 2, points.max(0) + 2]]
-        for name, x, y, _ in things:
+        for name, x, y, _, mirrored in things:
             centre, half = (rng.normal((x, y), 0.025)) * scale, np.multiply(_HALF_SIDES[name], height)
+            if mirrored:
+                centre[0] = own[0][0] + own[0][2] - centre[0]
             own.append(np.r_[centre - half, centre + half])
         low, high = np.min(own, 0)[:2], np.max(own, 0)[2:]
         places = np.tile(rng.uniform(-low, SIDE - high, (40, 2)), 2)

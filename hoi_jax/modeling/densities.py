@@ -46,6 +46,14 @@ def typical_offsets(offsets: list[Float[np.ndarray, "_ 4"]]) -> Float[np.ndarray
     return np.array([np.median(seen, 0) if len(seen) else np.zeros(4) for seen in offsets])
 
 
+def cluster_centres(offsets: list[Float[np.ndarray, "_ 4"]], count: int) -> Float[np.ndarray, "roles count 4"]:
+    """Each role's k-means, repeated where it has too few offsets."""
+    from scipy.cluster.vq import kmeans  # Slow to import, and prediction does without it.
+
+    centres = (kmeans(seen, min(count, len(seen)), seed=0)[0] if len(seen) else np.zeros(4) for seen in offsets)
+    return np.array([np.resize(own, (count, 4)) for own in centres], np.float32).reshape(-1, count, 4)
+
+
 def log_mixture(offsets: Offsets, logits: Array, means: Array, scales: Array | float) -> PerRole:
     """Equation 5, for parameters that end in `(roles, components)` and `(roles, components, 4)`."""
     components = norm.logpdf(offsets[:, :, None, None], means, scales).sum(-1)
@@ -82,14 +90,13 @@ class Mixture(Density):
         count = self.roles * self.components
         shape = (self.roles, self.components, 4)
         logits = per_role(Output(count, name="weights")(features), *shape[:2])
-        # Components that start in one place get the same gradient, and are slow to part.
-        start = self.param("start", nn.initializers.normal(0.5), shape)
-        means = start + per_role(Output(4 * count, std=0.001, name="means")(features), *shape)
+        means = per_role(Output(4 * count, std=0.001, name="means")(features), *shape)
         scales = nn.softplus(per_role(Output(4 * count, std=0.001, name="scales")(features), *shape))
         return log_mixture(offsets, logits, means, self.min_scale + scales)
 
     def fit(self, offsets: list[Float[np.ndarray, "_ 4"]]) -> dict[str, np.ndarray]:
-        return {"means/bias": typical_offsets(offsets).repeat(self.components, 0).ravel()}
+        # From any other start, one component tends to widen over all the modes and starve the rest.
+        return {"means/bias": cluster_centres(offsets, self.components).ravel()}
 
 
 class Clusters(Density):
@@ -110,14 +117,10 @@ class Clusters(Density):
         return log_mixture(offsets, jnp.zeros(self.clusters), means, scales)
 
     def fit(self, offsets: list[Float[np.ndarray, "_ 4"]]) -> dict[str, np.ndarray]:
-        from scipy.cluster.vq import kmeans, vq  # Slow to import, and prediction does without it.
-
-        means = np.zeros((self.roles, self.clusters, 4), np.float32)
+        means = cluster_centres(offsets, self.clusters)
         scales = np.full_like(means, PAPER_SIGMA)
         for role, seen in enumerate(offsets):
-            if len(seen):
-                centres, _ = kmeans(seen, min(self.clusters, len(seen)), seed=0)
-                means[role] = np.resize(centres, means.shape[1:])
-                if self.fit_scale and len(seen) > 1:
-                    scales[role] = np.maximum((seen - centres[vq(seen, centres)[0]]).std(0), 0.1)
+            if self.fit_scale and len(seen) > 1:
+                nearest = ((seen[:, None] - means[role]) ** 2).sum(-1).argmin(1)
+                scales[role] = np.maximum((seen - means[role, nearest]).std(0), 0.1)
         return {"fixed_means": means, "fixed_scales": scales}
