@@ -16,6 +16,7 @@ from hoi_jax.data.own import write_own
 from hoi_jax.data.photos import decode
 from hoi_jax.evaluation import load_dataset, read_results, score
 from hoi_jax.modeling.model import apply
+from hoi_jax.ops.boxes import area
 from hoi_jax.runs import open_run
 from hoi_jax.structures import Pixels
 from hoi_jax.training.splits import load_splits
@@ -121,9 +122,9 @@ def test_the_bundled_model_on_a_real_photo_whatever_its_batch_mates(shared, hub)
     hub("facebook/detr-resnet-50")
     dataset = load_dataset(shared / "data/v-coco", "sample_val")
     surf = dataset.vocabulary.role_titles.index("surf instr")
-    photos = [
-        photo for photo in dataset.photos if surf in photo.pairs[:, 1] and photo.width == 640 > photo.height > 426
-    ][:3]
+    # Photos of one shape, in which the surfer is more than a speck.
+    photos = [p for p in dataset.photos if surf in p.pairs[:, 1] and p.width > 1.4 * p.height]
+    photos = sorted(photos, key=lambda p: -area(p.boxes[p.pairs[0, 0]]))[:3]
     predictor, images = package.load(), [decode(photo.read()) for photo in photos]
     predictions = predictor.predict(images)
     (alone,), together = predictor.predict(images[0]), predictions[0]
