@@ -1,6 +1,6 @@
 """Inference and a training step beside PyTorch, on whichever device is there, with the inputs already on it.
 
-python benchmarks/network.py DETECTOR.safetensors
+python benchmarks/network.py DETECTOR.safetensors [inference|training]
 """
 
 import functools
@@ -60,7 +60,7 @@ def training(config: Config, batch: list[Example]) -> Callable[[], object]:
     return run
 
 
-def main(detector: str) -> None:
+def main(detector: str, only: str | None = None) -> None:
     cache_compilations()
     print(jax.devices()[0].device_kind, f"jax {jax.__version__}, torch {peer.torch.__version__}")
     one, many = (1, 2) if ON_CPU else (1, 16)
@@ -76,6 +76,8 @@ def main(detector: str) -> None:
             ("training, our RPN frozen", "vcoco", RPN_FROZEN, many, training, peer.training),
         ]
     for title, name, overrides, size, ours, theirs in cases:
+        if only not in (None, title):
+            continue
         config = load_config(
             name, [*overrides, f"train.batch_size={size}", *[f"model.init={detector}"] * (name == "vcoco")]
         )

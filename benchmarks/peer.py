@@ -75,8 +75,9 @@ def training(config: Config, examples: Sequence[Example], bfloat16: bool) -> Cal
 
 
 def detr(config: Config, examples: Sequence[Example], bfloat16: bool) -> Callable[[], None]:
-    from transformers import DetrForObjectDetection
+    from transformers import DetrForObjectDetection, logging
 
+    logging.set_verbosity_error()
     model = DetrForObjectDetection.from_pretrained(config.model.init).eval().to(DEVICE)
     images = torchvision.transforms.functional.normalize(torch.stack(inputs(examples)[0]), MEAN, STD)
     return _timed(torch.no_grad()(lambda: model(images)), bfloat16)

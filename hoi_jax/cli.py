@@ -1,6 +1,8 @@
 """The command line. Each command imports what it needs, so that `--help` and `score` do without jax."""
 
+import atexit
 import ctypes
+import gc
 import importlib.util
 import io
 import os
@@ -248,6 +250,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A redirected stream may lack σ, or the user's own script.
         sys.stdout.reconfigure(errors="backslashreplace")
     _keep_freed_memory()
+    # Importing jax and tracing make millions of lasting objects, which the collector would visit again and again.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     try:
         app(arguments, prog_name="hoi-jax")
     except Stopped as stop:
