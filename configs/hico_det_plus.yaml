@@ -5,13 +5,15 @@ base: vcoco_plus
 data: {train: train, val: test}
 model:
   hidden: 256
-  interaction: {name: attention, options: {members: 2, dim: 256, appearance: true}}
+  interaction:
+    name: attention
+    options: {members: 2, dim: 256, appearance: true, one_target: false}
 train:
   steps: 24000
+  optimizer: adamw
   learning_rate: 0.0005
   warmup_steps: 500
   weight_decay: 0.05
-  scale: 1
   cache: false  # it would not fit
   sampling: {persons: 8, objects: 32}
 inference:

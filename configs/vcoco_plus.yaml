@@ -3,21 +3,22 @@
 base: vcoco
 model:
   init: facebook/detr-resnet-50
-  detector: {kind: detr, hidden: 2048, pool_size: 2, nms_iou: 0.5}
+  detector: {kind: detr, hidden: 2048, pool_size: 2, nms_iou: 0.5, merge: true}
   hidden: 64
-  interaction: {name: attention, options: {members: 6, appearance: false}}
+  interaction:
+    name: attention
+    options: {members: 4, appearance: false, one_target: true, score_power: 2}
 train:
-  steps: 2000
+  steps: 1500
   batch_size: 32
-  optimizer: adamw
+  optimizer: muon
   learning_rate: 0.002
   warmup_steps: 100
   decay: cosine
   weight_decay: 0.3
   freeze: [detector]
-  scale: 0.8
   labels_only_share: 0.875
-  sampling: {source: detections, persons: 2, objects: 16}
+  sampling: {source: detections, persons: 2, objects: 24}
 inference:  # chosen on held-out training photos
   sigma: 5
   targets: 5

@@ -51,6 +51,7 @@ class DetectorConfig(Section, frozen=True):
     detections: Count = 100
     min_score: Fraction = 0.05
     nms_iou: Fraction = 0.3
+    merge: bool = False
 
 
 class HeadConfig(Section, frozen=True):
@@ -95,7 +96,7 @@ class TrainConfig(Section, frozen=True):
     steps: Whole = 13_000
     batch_size: Count = 16
     micro_batch: Count | None = None
-    optimizer: Literal["sgd", "adamw"] = "sgd"
+    optimizer: Literal["sgd", "adamw", "muon"] = "sgd"
     learning_rate: Positive = 0.001
     warmup_steps: Whole = 500
     decay: tuple[Fraction, ...] | Literal["cosine"] = (10 / 13,)

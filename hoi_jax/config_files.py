@@ -67,6 +67,8 @@ def _layers(name: str, beside: Path, children: tuple[Path, ...]) -> Iterator[tup
     tree = _parse_yaml(read_text(path), path)
     if not isinstance(tree, dict):
         raise UserError(f"{path}: a config is a YAML mapping, such as `base: vcoco`")
+    if {"format", "config"} <= tree.keys():  # A run's record, which holds its whole config.
+        tree = tree["config"]
     if base := tree.pop("base", None):
         yield from _layers(str(base), path.parent, (*children, path))
     settings = _flatten(tree)
@@ -136,7 +138,7 @@ def _apply(config: Config, settings: Settings, source: object) -> Config:
 
 
 def _scale_to_batch(before: Config, after: Config, settings: Settings) -> Config:
-    """A batch k times as large takes 1/k of the steps at k times the rate (√k for AdamW), unless they are set."""
+    """A batch k times as large takes 1/k of the steps at k times the rate (√k unless by SGD), unless they are set."""
     factor = after.train.batch_size / before.train.batch_size
     scaled: Settings = {
         "steps": round(after.train.steps / factor),

@@ -3,6 +3,7 @@
 Each is normalised within the photo, is 0 where its mask is empty, and ignores whatever is masked out.
 """
 
+import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int
@@ -71,6 +72,20 @@ def all_pairs_loss(
 ) -> Scalar:
     """Binary cross-entropy, summed over true and false pairs alike and averaged over the persons."""
     return _total(_binary_cross_entropy(logits, interacts, counted), counted, per=counted.any((1, 2)))
+
+
+def choice_loss(
+    logits: Float[Array, "persons choices roles"],
+    right: Bool[Array, "persons choices roles"],
+    labelled: Bool[Array, "persons roles"],
+) -> Scalar:
+    """Softmax cross-entropy of each role that has a right choice, summed, and averaged over the labelled persons.
+
+    Several right choices share the probability evenly.
+    """
+    right &= labelled[:, None]
+    surprise = -jax.nn.log_softmax(jnp.where(right.any(1, keepdims=True), logits, 0), axis=1)
+    return _total(surprise / jnp.maximum(right.sum(1, keepdims=True), 1), right, per=labelled.any(-1))
 
 
 def _binary_cross_entropy(logits: Array, labels: Array, mask: Array) -> Array:

@@ -20,8 +20,8 @@ from hoi_jax.modeling.heads import density_file
 from hoi_jax.modeling.model import InteractNet
 from hoi_jax.structures import Weights
 from hoi_jax.vocabulary import COCO_OBJECTS, Vocabulary
-from hoi_jax.weights.convert import convert
-from hoi_jax.weights.files import read_checkpoint, read_safetensors
+from hoi_jax.weights.convert import read_published
+from hoi_jax.weights.files import read_safetensors
 
 FORMAT = 1
 BUNDLED = Path(__file__).parent / "bundled"
@@ -34,7 +34,7 @@ _FREE_AFTER_TRAINING = (
     "data.detections=",
     "model.dtype=",
     "model.persons=",
-    *(f"model.detector.{key}=" for key in ("proposals", "detections", "min_score", "nms_iou")),
+    *(f"model.detector.{key}=" for key in ("proposals", "detections", "min_score", "nms_iou", "merge")),
 )
 
 
@@ -126,9 +126,11 @@ def _open_detector(file: str, overrides: Sequence[str]) -> Run:
     from hoi_jax.config_files import load_config
     from hoi_jax.weights.initial import initialise
 
-    kind = convert(read_checkpoint(file), file).kind
+    kind = read_published(file).kind
     config = load_config("vcoco_plus" if kind == "detr" else "coco_detector")
-    config = override(config, ["model.branches=false", "train.freeze=[detector]", *overrides])
+    config = override(
+        config, ["model.branches=false", "model.detector.merge=false", "train.freeze=[detector]", *overrides]
+    )
     config = msgspec.structs.replace(config, model=msgspec.structs.replace(config.model, init=file))
     model, weights, origin = initialise(config, Vocabulary(COCO_OBJECTS))
     return Run(Record(config=config, vocabulary=model.vocabulary, classes=model.classes, origin=origin), weights)
@@ -155,10 +157,8 @@ def read_weights(path: AnyPath, record: Record, quiet: bool = False) -> Weights:
             note(f"{folder} has not finished; using its checkpoint at step {step}")
     if not record.bundled:
         return read_safetensors(folder / FROZEN) | trained
-    source = str(record.config.model.init)
-    detector = convert(read_checkpoint(source), source, record.config.model.detector.norm_epsilon).weights
-    head = {path: value.astype(np.float32) for path, value in trained.items()}
-    return {f"detector/{path}": value for path, value in detector.items()} | head
+    detector = read_published(str(record.config.model.init), record.config.model.detector.norm_epsilon).weights
+    return detector | {path: value.astype(np.float32) for path, value in trained.items()}
 
 
 def read_log(folder: AnyPath) -> list[dict[str, float]]:

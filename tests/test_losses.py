@@ -35,6 +35,12 @@ CASES = {
         ([[[T], [F], [F]]], [[[T], [T], [F]]]),
         log(4 / 3) + log(4),
     ),
+    "choice": (
+        losses.choice_loss,
+        [[[LOG3, LOG3], [0, 0]], [[nan, nan], [nan, nan]], [[nan, nan], [nan, nan]]],
+        ([[[F, T], [T, T]], [[F, F], [F, F]], [[T, T], [F, F]]], [[T, T], [T, T], [F, F]]),
+        (log(4) + (log(4 / 3) + log(4)) / 2) / 2,
+    ),
 }
 
 

@@ -140,6 +140,21 @@ def test_a_box_takes_the_labels_of_every_person_it_overlaps():
     assert not labels.hidden.any()
 
 
+def test_a_false_box_on_a_labelled_person_is_a_negative_for_the_attention_head():
+    truth = jax.device_put(example("one pair").truth)
+    truth = truth._replace(labelled=truth.labelled.at[2].set(False))
+    person, _, unlabelled = truth.boxes
+    upper_body, corner = person.at[3].set(person[1] + 9), np.array([0, 0, 2, 2])
+    boxes = jax.device_put(Regions(np.stack([person, upper_body, unlabelled, corner]), *np.ones((3, 4), bool)))
+    boxes = boxes._replace(scores=np.ones(4), labels=np.zeros(4, int))
+    labels = targets.pair_labels(boxes, boxes, truth, VOCABULARY)
+    assert labels.labelled.all(1).tolist() == [True, True, False, False]
+    assert labels.actions.any(1).tolist() == [True, False, False, False]
+    for every_pair, wanted in ((True, [0, 1]), (False, [0])):
+        persons, _ = targets.choose_boxes(jax.random.key(0), boxes, truth, 0, CONFIG.train.sampling, every_pair)
+        assert persons.index[persons.valid].tolist() == wanted
+
+
 def test_the_action_loss_counts_twice():
     assert weighted_total({"action": 1.0, "target": 10.0, "box": 100.0}, load_config("vcoco").train) == 112
 

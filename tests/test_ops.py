@@ -6,12 +6,16 @@ import numpy as np
 import pytest
 from helpers import random_boxes, slow_iou
 
+from hoi_jax.config import DetectorConfig
+from hoi_jax.modeling.detector import suppress
 from hoi_jax.modeling.rpn import RPN
 from hoi_jax.ops import boxes as box_ops
+from hoi_jax.ops.convolution import convolve
 from hoi_jax.ops.matching import inside_crowd, match
 from hoi_jax.ops.nms import nms
 from hoi_jax.ops.roi_align import assign_levels, roi_align
 from hoi_jax.ops.sampling import best, sample, sample_balanced
+from hoi_jax.structures import Regions, take
 
 
 def test_equation_3_by_hand():
@@ -131,3 +135,37 @@ def test_the_rpn_at_sampled_anchors_equals_the_dense_rpn():
     logits, offsets = rpn.at(pyramid, jnp.arange(90))
     np.testing.assert_allclose(logits, rpn.objectness(hidden).ravel(), atol=1e-6)
     np.testing.assert_allclose(offsets, rpn.offsets(hidden).reshape(-1, 4), atol=1e-6)
+
+
+@pytest.mark.parametrize(("size", "stride", "boxes"), [(1, 2, ()), (3, 1, ()), (3, 2, ()), (3, 2, (3,)), (7, 2, ())])
+def test_a_convolution_and_its_gradients_equal_xlas_own(size, stride, boxes):
+    rng = np.random.default_rng(size)
+    photos, kernel = (rng.normal(size=shape).astype("f") for shape in ((2, *boxes, 9, 12, 3), (size, size, 3, 5)))
+
+    def plain(x, kernel, stride):
+        layout, padding = ("NHWC", "HWIO", "NHWC"), [(size // 2, size // 2)] * 2
+        return jax.lax.conv_general_dilated(x.reshape(-1, 9, 12, 3), kernel, (stride,) * 2, padding, None, None, layout)
+
+    def results(function):
+        def total(photos, kernel):
+            return jnp.sin(jax.vmap(lambda x: function(x, kernel, stride))(photos)).sum()
+
+        return jax.jit(jax.value_and_grad(total, (0, 1)))(photos, kernel)
+
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-4), results(convolve), results(plain))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_merging_suppressed_boxes_equals_a_loop(seed):
+    rng = np.random.default_rng(seed)
+    boxes, labels = random_boxes(rng, 40, extent=20, smallest=15), rng.integers(2, size=40)
+    scores, valid = np.sort(rng.random(40))[::-1] ** 2, rng.random(40) < 0.9
+    groups = []
+    for i in np.flatnonzero(valid & (scores > 0.05)):
+        owners = [g for g in groups if labels[g[0]] == labels[i] and slow_iou(boxes[g[0]], boxes[i]) > 0.5]
+        owners[0].append(i) if owners else groups.append([i])
+    wanted = [(1 - np.prod(1 - scores[g]), labels[g[0]], *np.average(boxes[g], 0, scores[g])) for g in groups]
+    found = suppress(jax.device_put(Regions(boxes, scores, labels, valid)), DetectorConfig(nms_iou=0.5, merge=True))
+    found = take(found, found.valid)
+    assert max(map(len, groups)) > 2
+    np.testing.assert_allclose(np.c_[found.scores, found.labels, found.boxes], sorted(wanted, reverse=True), rtol=1e-5)

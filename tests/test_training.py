@@ -73,7 +73,7 @@ def test_a_signal_saves_and_the_run_resumes_on_one_device(run, scenes, tmp_path,
     halfway = open_run(tmp_path / "broken").weights
     make_mesh = loop.make_mesh
     monkeypatch.setattr(loop, "make_mesh", lambda devices: make_mesh(devices[:1]))
-    train(config, tmp_path / "broken")
+    assert hoi_jax("train", tmp_path / "broken/run.json", "--out", tmp_path / "broken") == 0
     whole, resumed = (open_run(tmp_path / name).weights for name in ("whole", "broken"))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), whole, resumed)
     assert np.abs(halfway["human/actions/bias"] - whole["human/actions/bias"]).max() > 1e-4

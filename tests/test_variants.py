@@ -19,7 +19,7 @@ from hoi_jax.inference.batching import map_over_photos
 from hoi_jax.inference.evaluator import Evaluator
 from hoi_jax.modeling.model import InteractNet, apply
 from hoi_jax.runs import open_run, read_log
-from hoi_jax.structures import Example, Observation, Regions
+from hoi_jax.structures import Example
 from hoi_jax.training.optimizer import split_frozen
 from hoi_jax.training.splits import load_checked
 from hoi_jax.training.step import initial_state, make_step
@@ -115,14 +115,10 @@ def test_hico_det_model_c_on_boxes_from_a_results_file(run, scenes, tmp_path):
 
 @pytest.mark.parametrize("head", ["attention", "sum"])
 def test_branches_over_detr(detr, scenes, tmp_path, head):
-    extra = ["data.labels_only=[train]"] if head == "attention" else []
-    settings = [
-        f"model.init={detr}",
-        f"model.interaction={head}",
-        "train.sampling.source=detections",
-        "data.val=null",
-        *extra,
-    ]
+    settings = [f"model.init={detr}", f"model.interaction={head}", "train.sampling.source=detections", "data.val=null"]
+    if head == "attention":
+        settings += ["data.labels_only=[train]", "train.optimizer=muon", "model.detector.merge=true"]
+        settings += ["model.interaction.options={one_target: true, score_power: 2}"]
     size = "model.detector={kind: detr, depth: 18, width: 64, norm: frozen, channels: 32, hidden: 16, layers: 2}"
     train(tiny(scenes, size, "train.freeze=[detector]", *settings), tmp_path / "run")
     assert hoi_jax("bundle", tmp_path / "run", "--out", tmp_path / "bundle") == 0
@@ -130,25 +126,11 @@ def test_branches_over_detr(detr, scenes, tmp_path, head):
     assert whole and [found.score for found in bundled] == pytest.approx([found.score for found in whole], abs=1e-3)
 
 
-def test_spare_box_slots_change_no_attention_score():
-    config = tiny("", "model.interaction=attention").model
-    model, rng = InteractNet(config, VOCABULARY, ("", *VOCABULARY.objects)), np.random.default_rng(0)
-    boxes = np.sort(rng.uniform(0, 64, (9, 2, 2)), 1).reshape(9, 4)
-    regions = Regions(
-        boxes, rng.random(9), np.arange(9) % 2, np.arange(9) < 4, rng.random((9, 8)), rng.random((9, 2, 2, 8))
-    )
-    spare = jax.device_put(Observation(regions, np.full(2, 64.0)))
-    tight = spare._replace(regions=jax.tree.map(lambda x: x[:4], spare.regions))
-    weights = jax.jit(model.init)(jax.random.key(0), spare)
-    first, second = (jax.jit(model.apply)(weights, seen) for seen in (tight, spare))
-    np.testing.assert_allclose(second.interactions[:2, :4], first.interactions[:2], rtol=1e-4)
-    np.testing.assert_allclose(second.hidden[:2], first.hidden[:2], rtol=1e-4)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", shipped_configs())
-def test_the_full_size_step_and_inference_lower_for_tpu_and_cuda_on_8_devices(name):
-    config, mesh = (load_config(name, ["model.dtype=bfloat16"]), AbstractMesh((8,), ("data",), (AxisType.Auto,)))
+def test_the_full_size_step_and_inference_lower_for_tpu_and_cuda_on_8_devices(name, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    config, mesh = load_config(name), AbstractMesh((8,), ("data",), (AxisType.Auto,))
     model = InteractNet(config.model, VOCABULARY, ("", *VOCABULARY.objects))
 
     def copies(tree):

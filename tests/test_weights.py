@@ -77,8 +77,8 @@ def test_the_older_names_give_the_same_weights_without_an_epsilon(state):
     assert "backbone.fpn.inner_blocks.0.weight" in older
     np.testing.assert_equal(convert(older, "old").weights, convert(state, "new", 0.0).weights)
     assert (
-        convert(older, "old").weights["backbone/stem/fixed_scale"]
-        > convert(state, "new").weights["backbone/stem/fixed_scale"]
+        convert(older, "old").weights["detector/backbone/stem/fixed_scale"]
+        > convert(state, "new").weights["detector/backbone/stem/fixed_scale"]
     ).all()
 
 

@@ -2,7 +2,7 @@
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from hoi_jax.modeling.layers import Dense
 
@@ -13,7 +13,8 @@ class Attention(nn.Module):
     heads: int
 
     @nn.compact
-    def __call__(self, queries: Tokens, keys: Tokens, values: Tokens, valid: Bool[Array, " keys"] | None) -> Tokens:
+    def __call__(self, queries: Tokens, keys: Tokens, values: Tokens, weight: Float[Array, " keys"] | None) -> Tokens:
+        """`weight` multiplies the attention that each key draws, so it may be a mask."""
         dim = queries.shape[-1]
 
         def project(x: Tokens, name: str) -> Float[Array, "*rows heads tokens depth"]:
@@ -21,8 +22,8 @@ class Attention(nn.Module):
 
         q, k, v = project(queries, "query"), project(keys, "key"), project(values, "value")
         logits = jnp.matmul(q * (dim // self.heads) ** -0.5, k.mT, preferred_element_type=jnp.float32)
-        if valid is not None:
-            logits = jnp.where(valid, logits, -1e9)
+        if weight is not None:
+            logits = jnp.where(weight > 0, logits + jnp.log(weight.astype(jnp.float32)), -1e9)
         mixed = nn.softmax(logits).astype(v.dtype) @ v
         return Dense(dim, name="out")(mixed.swapaxes(-2, -3).reshape(queries.shape))
 

@@ -3,10 +3,11 @@
 from typing import Protocol
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from hoi_jax.config import DetectorConfig
-from hoi_jax.modeling.layers import Maps
+from hoi_jax.ops.boxes import pairwise_iou
+from hoi_jax.ops.convolution import Maps
 from hoi_jax.ops.nms import nms
 from hoi_jax.ops.roi_align import Pooled
 from hoi_jax.ops.sampling import best
@@ -31,6 +32,20 @@ def suppress(candidates: Regions, config: DetectorConfig) -> Regions:
     """Threshold and NMS within each class, for candidates in order of falling score."""
     confident = candidates.valid & (candidates.scores > config.min_score)
     kept = nms(candidates.boxes, confident, config.nms_iou, candidates.labels)
+    if config.merge:
+        candidates = _merge(candidates._replace(valid=confident), kept, config.nms_iou)
     index, valid = best(candidates.scores, kept, config.detections)
     found = take(candidates, index)
     return found._replace(valid=valid, labels=jnp.where(valid, found.labels, 0))
+
+
+def _merge(candidates: Regions, kept: Bool[Array, " n"], threshold: float) -> Regions:
+    """Each survivor takes in the boxes that it suppressed: their mean by score, and the chance that any is right."""
+    boxes, scores, labels, valid, *_ = candidates
+    order = jnp.arange(len(boxes))
+    suppresses = kept[:, None] & (pairwise_iou(boxes, boxes) > threshold) & (labels[:, None] == labels)
+    owner = jnp.where(kept, order, suppresses.argmax(0))
+    weights = jnp.where((order[:, None] == owner) & valid, scores, 0)
+    # Summed and not multiplied as matrices, which an accelerator would do in low precision.
+    mean = (weights[..., None] * boxes).sum(1) / jnp.maximum(weights.sum(1, keepdims=True), 1e-12)
+    return candidates._replace(boxes=mean, scores=-jnp.expm1(jnp.log1p(-weights).sum(1)))

@@ -7,9 +7,10 @@ from jaxtyping import Array, Bool, Float
 from hoi_jax.config import DetectorConfig
 from hoi_jax.modeling.attention import Attention, FeedForward, Tokens, layer_norm
 from hoi_jax.modeling.detector import suppress
-from hoi_jax.modeling.layers import Conv, Dense, Maps, Output
+from hoi_jax.modeling.layers import Conv, Dense, Output
 from hoi_jax.modeling.resnet import ResNet
 from hoi_jax.ops import boxes as box_ops
+from hoi_jax.ops.convolution import Maps
 from hoi_jax.ops.roi_align import Pooled, roi_align
 from hoi_jax.structures import Regions, take
 from hoi_jax.vocabulary import positions

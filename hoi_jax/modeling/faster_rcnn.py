@@ -9,11 +9,12 @@ from jaxtyping import Array, Float
 from hoi_jax.config import DetectorConfig
 from hoi_jax.modeling.detector import suppress
 from hoi_jax.modeling.fpn import FPN
-from hoi_jax.modeling.layers import Maps, Output
+from hoi_jax.modeling.layers import Output
 from hoi_jax.modeling.resnet import ResNet
 from hoi_jax.modeling.rpn import RPN
 from hoi_jax.modeling.trunks import make_trunk
 from hoi_jax.ops import boxes as box_ops
+from hoi_jax.ops.convolution import Maps
 from hoi_jax.ops.roi_align import Pooled, assign_levels, roi_align
 from hoi_jax.structures import Regions
 from hoi_jax.vocabulary import positions

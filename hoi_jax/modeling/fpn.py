@@ -2,7 +2,8 @@
 
 import flax.linen as nn
 
-from hoi_jax.modeling.layers import Conv, Maps
+from hoi_jax.modeling.layers import Conv
+from hoi_jax.ops.convolution import Maps
 
 
 class FPN(nn.Module):

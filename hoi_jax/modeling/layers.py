@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from hoi_jax.ops.convolution import Maps, convolve
 from hoi_jax.structures import Weights
 
 Norm = Literal["frozen", "group"]
-Maps = Float[Array, "*boxes rows columns channels"]
 
 HE_UNIFORM = nn.initializers.he_uniform()
 LECUN_UNIFORM = nn.initializers.lecun_uniform()
@@ -21,18 +21,6 @@ LECUN_UNIFORM = nn.initializers.lecun_uniform()
 
 def matmul(x: Float[Array, "... inputs"], kernel: Float[Array, "inputs outputs"]) -> Float[Array, "... outputs"]:
     return x @ kernel.astype(x.dtype)
-
-
-def convolve(x: Maps, kernel: Float[Array, "size size inputs outputs"], stride: int = 1) -> Maps:
-    """A convolution with PyTorch's symmetric padding."""
-    if len(kernel) == 1:  # As a matrix product its gradient is several times faster on the CPU.
-        return matmul(x[..., ::stride, ::stride, :], kernel[0, 0])
-    padding = [(len(kernel) // 2,) * 2] * 2
-    batch = x.reshape(-1, *x.shape[-3:])
-    y = jax.lax.conv_general_dilated(
-        batch, kernel.astype(x.dtype), (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
-    )
-    return y.reshape(*x.shape[:-3], *y.shape[1:])
 
 
 class Dense(nn.Module):

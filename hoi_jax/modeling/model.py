@@ -15,10 +15,11 @@ from hoi_jax.modeling.detr import DETR
 from hoi_jax.modeling.faster_rcnn import FasterRCNN
 from hoi_jax.modeling.heads import make_density, make_interaction
 from hoi_jax.modeling.interactions import ACTION_PRIOR, Persons
-from hoi_jax.modeling.layers import Maps, Output
+from hoi_jax.modeling.layers import Output
 from hoi_jax.modeling.resnet import normalise
 from hoi_jax.modeling.trunks import make_trunk
 from hoi_jax.ops import boxes as box_ops
+from hoi_jax.ops.convolution import Maps
 from hoi_jax.ops.sampling import best
 from hoi_jax.structures import Observation, Pixels, Regions, Terms, Weights, take
 from hoi_jax.vocabulary import Vocabulary

@@ -4,10 +4,9 @@ It learns from false pairs as well as true ones, and chiefly from the classes an
 it can also learn from labels that have no photos.
 """
 
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -24,11 +23,19 @@ LAYERS = 2
 APPEARANCE_DROPOUT = 0.3
 
 
+class Opinion(NamedTuple):
+    """A member's logits. The choices are "not visible", each box and, with `one_target`, "not detected"."""
+
+    actions: Float[Array, "persons verbs"]
+    targets: Float[Array, "persons choices roles"]
+
+
 class Member(nn.Module):
     """Each person sees the photo as a set of tokens, one for each box and one for themselves."""
 
     vocabulary: Vocabulary
     dim: int
+    one_target: bool
 
     @nn.compact
     def __call__(
@@ -37,7 +44,8 @@ class Member(nn.Module):
         boxes: Float[Array, "boxes traits"],
         geometry: Float[Array, "persons boxes features"],
         regions: Regions,
-    ) -> PairLogits:
+        trust: Float[Array, " boxes"],
+    ) -> Opinion:
         vocabulary = self.vocabulary
         classes = nn.Embed(
             len(vocabulary.objects), self.dim, embedding_init=nn.initializers.normal(0.7), name="classes"
@@ -45,28 +53,34 @@ class Member(nn.Module):
         own = Dense(self.dim, name="person")(persons)[:, None]
         pairs = own + Dense(self.dim, name="box")(boxes) + classes(regions.labels)
         pairs += Dense(self.dim, name="geometry2")(nn.relu(Dense(self.dim, name="geometry1")(geometry)))
-        x, valid = jnp.concatenate([own, pairs], 1), jnp.append(True, regions.valid)
+        x = jnp.concatenate([own, pairs], 1)
         for i in range(LAYERS):
             y = layer_norm(x, f"attention_norm{i}")
-            x += Attention(HEADS, name=f"attention{i}")(y, y, y, valid)
+            x += Attention(HEADS, name=f"attention{i}")(y, y, y, jnp.append(1, trust))
             x += FeedForward(2 * self.dim, name=f"mlp{i}")(layer_norm(x, f"mlp_norm{i}"))
         x = layer_norm(x, "norm")
         actions = Output(len(vocabulary.verbs), bias=ACTION_PRIOR, name="actions")(x[:, 0])
-        roles = Output(len(vocabulary.roles), bias=ACTION_PRIOR, name="roles")(x)
-        roles += actions[:, None, vocabulary.verb_of_role]
-        # The person's own token stands for "no visible target".
-        return PairLogits(actions, roles[:, 1:], hidden=roles[:, 0])
+        targets = Output(len(vocabulary.roles), bias=ACTION_PRIOR, name="roles")(x)
+        if not self.one_target:
+            return Opinion(actions, targets + actions[:, None, vocabulary.verb_of_role])
+        targets = jnp.where(jnp.append(True, regions.valid)[:, None], targets, -1e9)
+        undetected = Output(len(vocabulary.roles), bias=ACTION_PRIOR, name="undetected")(x[:, :1])
+        return Opinion(actions, jnp.concatenate([targets, undetected], 1))
 
 
 class PairAttention(InteractionHead):
     """The mean logits of a few small transformers, each trained on its own loss.
 
     With `appearance`, each box also brings the detector's embedding or, failing that, its pooled features.
+    With `one_target`, a role's boxes compete in a softmax, and a pair scores `P(verb) × P(box | verb)`.
+    The attention that a box draws is weighted by its score to the power `score_power`.
     """
 
     members: int = 1
     dim: int = 96
     appearance: bool = True
+    one_target: bool = False
+    score_power: float = 0.0
 
     every_pair: ClassVar[bool] = True
 
@@ -79,21 +93,46 @@ class PairAttention(InteractionHead):
             looks = nn.Dropout(APPEARANCE_DROPOUT, deterministic=not train)(looks)
             return jnp.concatenate([box_traits(regions, seen.size), looks], 1)
 
-        geometry = pair_geometry(persons.regions, seen.regions, self.vocabulary.person)
-        inputs = traits(persons.regions), traits(seen.regions), geometry, seen.regions
-        members = tuple(Member(self.vocabulary, self.dim, name=f"member{i}")(*inputs) for i in range(self.members))
-        return jax.tree.map(lambda *logits: sum(logits) / self.members, *members)._replace(members=members)
+        boxes = seen.regions
+        geometry = pair_geometry(persons.regions, boxes, self.vocabulary.person)
+        inputs = (
+            traits(persons.regions),
+            traits(boxes),
+            geometry,
+            boxes,
+            _belief(boxes) ** self.score_power * boxes.valid,
+        )
+        opinions = tuple(
+            Member(self.vocabulary, self.dim, self.one_target, name=f"member{i}")(*inputs) for i in range(self.members)
+        )
+        actions = jnp.stack([opinion.actions for opinion in opinions]).mean(0)
+        pairs = jnp.stack([self._pair_logits(opinion) for opinion in opinions]).mean(0)
+        return PairLogits(actions, pairs[:, 1:], hidden=pairs[:, 0], members=opinions)
 
     def loss(self, logits: PairLogits, labels: PairLabels) -> losses.Scalar:
-        wanted = jnp.concatenate([labels.hidden[:, None], labels.roles], 1)
-        counted = labels.labelled[:, None, self.vocabulary.verb_of_role] & jnp.append(True, labels.box_valid)[:, None]
+        verb_of_role = self.vocabulary.verb_of_role
+        right = jnp.concatenate([labels.hidden[:, None], labels.roles], 1)
+        labelled = labels.labelled[:, verb_of_role]
 
-        def of_member(own: PairLogits) -> losses.Scalar:
-            assert own.hidden is not None
-            pairs = losses.all_pairs_loss(jnp.concatenate([own.hidden[:, None], own.roles], 1), wanted, counted)
-            return pairs + losses.action_loss(own.actions, labels.actions, labels.labelled)
+        def target_loss(targets: Float[Array, "persons choices roles"]) -> losses.Scalar:
+            if not self.one_target:
+                counted = labelled[:, None] & jnp.append(True, labels.box_valid)[:, None]
+                return losses.all_pairs_loss(targets, right, counted)
+            undetected = labels.actions[:, verb_of_role] & ~right.any(1)
+            return losses.choice_loss(targets, jnp.concatenate([right, undetected[:, None]], 1), labelled)
 
-        return jnp.stack([of_member(member) for member in logits.members]).mean()
+        each = [
+            target_loss(targets) + losses.action_loss(actions, labels.actions, labels.labelled)
+            for actions, targets in logits.members
+        ]
+        return jnp.stack(each).mean()
+
+    def _pair_logits(self, opinion: Opinion) -> Float[Array, "persons 1+boxes roles"]:
+        if not self.one_target:
+            return opinion.targets
+        log_verb = nn.log_sigmoid(opinion.actions)[:, None, self.vocabulary.verb_of_role]
+        log_pair = jnp.minimum(log_verb + nn.log_softmax(opinion.targets, axis=1)[:, :-1], -1e-6)
+        return log_pair - jnp.log(-jnp.expm1(log_pair))
 
 
 def box_traits(regions: Regions, size: Float[Array, "2"]) -> Float[Array, "boxes 9"]:
@@ -113,13 +152,17 @@ def pair_geometry(persons: Regions, boxes: Regions, person_label: int) -> Float[
     waves = jnp.concatenate([offsets[..., :2] * frequency for frequency in (2, 4)], -1)
     shared, overlap, near = box_ops.intersection(human, box), box_ops.iou(human, box), _nearness(human, box)
 
-    trusted = boxes.valid & ((boxes.scores > 0.5) | (boxes.scores == 0))
+    trusted = boxes.valid & (_belief(boxes) > 0.5)
     is_rival = trusted & (boxes.labels == person_label) & (overlap < 0.5)
     between_boxes = _nearness(boxes.boxes[:, None], box) * (1 - jnp.eye(len(boxes.boxes)))
     rival = jnp.where(is_rival[:, :, None], between_boxes, 0).max(1)
 
     shares = [overlap, shared / (box_ops.area(box) + 1), shared / (box_ops.area(human) + 1), near, rival, near - rival]
     return jnp.concatenate([offsets, corners, 3 * jnp.stack(shares, -1), jnp.sin(waves), jnp.cos(waves)], -1)
+
+
+def _belief(regions: Regions) -> Float[Array, " boxes"]:
+    return jnp.where(regions.scores > 0, regions.scores, 1)
 
 
 def _nearness(human: box_ops.Boxes, box: box_ops.Boxes) -> Float[Array, "..."]:

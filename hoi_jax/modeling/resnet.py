@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from hoi_jax.config import DetectorConfig
-from hoi_jax.modeling.layers import Conv, Maps
+from hoi_jax.modeling.layers import Conv
+from hoi_jax.ops.convolution import Maps
 from hoi_jax.structures import Pixels
 
 BLOCKS = {10: (1, 1, 1, 1), 18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}

@@ -5,9 +5,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from hoi_jax.modeling.layers import LECUN_UNIFORM, Maps, Output, convolve, matmul
+from hoi_jax.modeling.layers import LECUN_UNIFORM, Output, matmul
 from hoi_jax.ops import boxes as box_ops
 from hoi_jax.ops.anchors import ASPECT_RATIOS, grid_anchors
+from hoi_jax.ops.convolution import Maps, convolve
 from hoi_jax.ops.nms import nms
 from hoi_jax.ops.roi_align import flatten_pyramid
 from hoi_jax.ops.sampling import best

@@ -1,5 +1,6 @@
 """Each step's batch, from the photos or from the feature cache. A host loads only its own rows."""
 
+import math
 from collections.abc import Iterator
 
 import jax
@@ -13,10 +14,14 @@ from hoi_jax.inference.batching import THREADS, stack
 from hoi_jax.inference.feature_cache import FeatureCache
 from hoi_jax.ops import boxes as box_ops
 from hoi_jax.runs import Run
-from hoi_jax.structures import Example, Observation
+from hoi_jax.structures import Example, Observation, take
+from hoi_jax.training.imitation import Imitator
 from hoi_jax.training.splits import Splits
 
 LABEL_JITTER = 0.04
+TRUE_BOX_SHARE = 0.2
+"""Of the examples without photos, those that keep their true boxes. The rest get imitated detections."""
+IMITATED_PHOTOS = 2000
 
 
 class Batches:
@@ -39,6 +44,9 @@ class Batches:
             order = Order([None] * len(self._labels_only), unseen, train.steps, train.flip, [seed, 1])
             self._orders.append((self._labels_only, order))
             self._blank = jax.tree.map(np.zeros_like, cache.load(self._photos[0], False, slots))
+            labelled = [photo for photo in self._photos if not photo.crowd.all()]
+            spread = labelled[:: math.ceil(len(labelled) / IMITATED_PHOTOS)]
+            self._imitator = Imitator((photo, self._detections(photo, cache)) for photo in spread)
 
     def photos(self, step: int) -> list[tuple[Photo, bool, bool]]:
         """The whole batch: each photo, whether it is flipped, and whether it is labels only."""
@@ -62,20 +70,26 @@ class Batches:
         frame = frame_of(photo, self._config.images, flip)
         truth = to_truth(photo, frame, self._slots)
         if labels_only:
-            regions = to_regions(
-                _as_if_detected(photo, np.random.default_rng(seed)), frame, len(self._blank.regions.valid)
-            )
-            blank = self._blank.regions
-            regions = regions._replace(scores=blank.scores, embedding=blank.embedding, features=blank.features)
+            rng, blank = np.random.default_rng(seed), self._blank.regions
+            boxes = _true_boxes(photo, rng) if rng.random() < TRUE_BOX_SHARE else self._imitator.detect(photo, rng)
+            regions = to_regions(boxes, frame, len(blank.valid))
+            regions = regions._replace(embedding=blank.embedding, features=blank.features)
             return Example(Observation(regions, np.array(frame.size, np.float32)), truth)
         if self._cache:
             return Example(self._cache.load(photo, flip, self._box_slots), truth)
         return Example(load_pixels(photo, frame, self._config.model.detector.detections), truth)
 
+    def _detections(self, photo: Photo, cache: FeatureCache) -> ScoredBoxes:
+        regions = cache.load(photo, False).regions
+        boxes, scores, labels, *_ = take(regions, regions.valid)
+        return ScoredBoxes(frame_of(photo, self._config.images).restore(boxes), scores, labels)
 
-def _as_if_detected(photo: Photo, rng: np.random.Generator) -> ScoredBoxes:
-    """The true boxes, shaken a little. If there are too many, those in an interaction come first."""
+
+def _true_boxes(photo: Photo, rng: np.random.Generator) -> ScoredBoxes:
+    """Shaken a little, and with a score of 0. Those in an interaction come first, in case there are too many."""
     involved = np.asarray(photo.labelled.any(1))
     involved[photo.pairs[:, 2]] = True
-    boxes = box_ops.decode(rng.normal(0, LABEL_JITTER, photo.boxes.shape), photo.boxes)
-    return ScoredBoxes(*(column[~photo.crowd] for column in (boxes, involved + rng.random(len(boxes)), photo.labels)))
+    order = np.argsort(rng.random(len(involved)) - involved)
+    order = order[~photo.crowd[order]]
+    boxes = box_ops.decode(rng.normal(0, LABEL_JITTER, (len(order), 4)), photo.boxes[order])
+    return ScoredBoxes(boxes, np.zeros(len(order)), photo.labels[order])

@@ -7,8 +7,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from hoi_jax import losses
 from hoi_jax.modeling.faster_rcnn import OFFSET_SCALE, FasterRCNN
-from hoi_jax.modeling.layers import Maps
 from hoi_jax.ops import boxes as box_ops
+from hoi_jax.ops.convolution import Maps
 from hoi_jax.ops.matching import inside_crowd, match
 from hoi_jax.ops.roi_align import Pooled
 from hoi_jax.ops.sampling import sample_balanced

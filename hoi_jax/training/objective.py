@@ -7,8 +7,8 @@ from jaxtyping import PRNGKeyArray
 from hoi_jax import losses
 from hoi_jax.config import SamplingConfig, TrainConfig
 from hoi_jax.modeling.faster_rcnn import FasterRCNN
-from hoi_jax.modeling.layers import Maps
 from hoi_jax.modeling.model import InteractNet
+from hoi_jax.ops.convolution import Maps
 from hoi_jax.structures import Example, Observation, Pixels, Regions, Truth, take
 from hoi_jax.training import targets
 from hoi_jax.training.detector_losses import box_head_losses, rpn_losses, sample_proposals

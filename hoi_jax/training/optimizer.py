@@ -1,5 +1,6 @@
 """The learning-rate schedule, the optimiser, and which weights it may change."""
 
+import functools
 from typing import Any
 
 import jax
@@ -24,14 +25,20 @@ def learning_rate(config: TrainConfig, step: Any) -> Any:
 
 
 def make_optimizer(config: TrainConfig) -> optax.GradientTransformation:
+    clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
+    rate = functools.partial(learning_rate, config)
+    if config.optimizer == "muon":  # For the matrices, with steps the size of Adam's. The rest get Adam itself.
+        muon = optax.contrib.muon(
+            rate, weight_decay=config.weight_decay, adam_b1=config.momentum, adam_b2=0.99, consistent_rms=0.2
+        )
+        return optax.chain(clip, muon)
     # Biases and norms are not decayed.
     decay = optax.add_decayed_weights(config.weight_decay, lambda weights: {k: w.ndim > 1 for k, w in weights.items()})
     if config.optimizer == "sgd":
         steps = [decay, optax.trace(config.momentum)]
     else:
         steps = [optax.scale_by_adam(config.momentum, 0.99), decay]
-    clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
-    return optax.chain(clip, *steps, optax.scale_by_learning_rate(lambda step: learning_rate(config, step)))
+    return optax.chain(clip, *steps, optax.scale_by_learning_rate(rate))
 
 
 def split_frozen(weights: Weights, config: TrainConfig) -> tuple[Weights, Weights]:

@@ -54,12 +54,11 @@ def choose_boxes(
 ) -> tuple[Picks, Picks]:
     """Some labelled persons, and the boxes to pair them with: their true targets, or the best detections."""
     person_key, object_key = jax.random.split(key)
-    matches = _matches(regions, truth)
-    is_person = (matches & truth.labelled.any(1)).any(1)
     if every_pair:
-        persons = sample(person_key, is_person & (regions.labels == person), sampling.persons)
-        return persons, best(regions.scores, regions.valid, sampling.objects)
-    persons = sample(person_key, is_person, sampling.persons)
+        is_person = _labelled(regions, truth, person).any(1) & (regions.labels == person)
+        return sample(person_key, is_person, sampling.persons), best(regions.scores, regions.valid, sampling.objects)
+    matches = _matches(regions, truth)
+    persons = sample(person_key, (matches & truth.labelled.any(1)).any(1), sampling.persons)
     in_play = _pairs_of(matches[persons.index] & persons.valid[:, None], truth).any(0)
     return persons, sample(object_key, (matches[:, truth.pairs[:, 2]] & in_play).any(1), sampling.objects)
 
@@ -71,7 +70,7 @@ def pair_labels(persons: Regions, objects: Regions, truth: Truth, vocabulary: Vo
     has_role = _pairs_of(matches, truth)[:, :, None] * jax.nn.one_hot(truth.pairs[:, 1], len(vocabulary.roles))
     is_target = _matches(objects, truth)[:, truth.pairs[:, 2]].astype(has_role.dtype)
     return PairLabels(
-        labelled=(matches[:, :, None] & truth.labelled).any(1),
+        labelled=_labelled(persons, truth, vocabulary.person),
         actions=actions,
         roles=jnp.einsum("hpr,op->hor", has_role, is_target) > 0,
         hidden=actions[:, vocabulary.verb_of_role] & ~has_role.any(1),
@@ -92,6 +91,14 @@ def density_targets(key: PRNGKeyArray, persons: Regions, truth: Truth, roles: in
 def _matches(regions: Regions, truth: Truth) -> Bool[Array, "boxes truths"]:
     overlapping = box_ops.pairwise_iou(regions.boxes, truth.boxes) >= SAME_BOX_IOU
     return overlapping & regions.valid[:, None] & truth.valid & ~truth.crowd
+
+
+def _labelled(regions: Regions, truth: Truth, person: int) -> Bool[Array, "boxes verbs"]:
+    """The verbs that are known for each box. A false box on a labelled person is known to do none of them."""
+    overlap = box_ops.pairwise_iou(regions.boxes, truth.boxes)
+    overlap = jnp.where(regions.valid[:, None] & truth.valid & (truth.labels == person), overlap, 0)
+    nearest = (overlap > 0) & (overlap == overlap.max(1, keepdims=True)) & ~truth.crowd
+    return ((_matches(regions, truth) | nearest)[:, :, None] & truth.labelled).any(1)
 
 
 def _pairs_of(matches: Bool[Array, "persons truths"], truth: Truth) -> Bool[Array, "persons pairs"]:

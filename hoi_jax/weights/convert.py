@@ -8,12 +8,13 @@ import numpy as np
 from hoi_jax.errors import UserError, some
 from hoi_jax.structures import Weights
 from hoi_jax.vocabulary import COCO_SLOTS
+from hoi_jax.weights.files import read_checkpoint
 
 Kind = Literal["resnet", "fpn", "detr"]
 
 
 class Converted(NamedTuple):
-    """A detector's weights, or some of them, by their paths within it."""
+    """A detector's weights, or some of them, by their paths in the model."""
 
     kind: Kind
     weights: Weights
@@ -72,6 +73,10 @@ _RULES = [
 ]
 
 
+def read_published(source: str, norm_epsilon: float | None = None) -> Converted:
+    return convert(read_checkpoint(source), source, norm_epsilon)
+
+
 def convert(state: dict[str, np.ndarray], source: str, norm_epsilon: float | None = None) -> Converted:
     """Recognise a checkpoint by its names. Any weight that has no place here is an error."""
     if norm_epsilon is None:
@@ -90,15 +95,16 @@ def convert(state: dict[str, np.ndarray], source: str, norm_epsilon: float | Non
             unmatched += [f"{module}.{field}" for field in fields]
             continue
         path = re.sub(r"stage(\d)", lambda stage: f"res{int(stage[1]) + 1}", path)
-        weights |= {f"{path}/{name}": value for name, value in _convert_module(path, fields, norm_epsilon).items()}
+        for name, value in _convert_module(path, fields, norm_epsilon).items():
+            weights[f"detector/{path}/{name}"] = value
     if unmatched or not weights:
         raise UserError(
             f"{source}: not a timm ResNet, a torchvision Faster R-CNN or a DETR; unmatched weights: {some(unmatched)}"
         )
-    if "box_head/classes/bias" in weights:
-        return Converted("fpn", weights, _classes(weights["box_head/classes/bias"], COCO_SLOTS))
-    if "decoder/classes/bias" in weights:
-        return Converted("detr", weights, _classes(weights["decoder/classes/bias"], (*COCO_SLOTS, "")))
+    if (bias := weights.get("detector/box_head/classes/bias")) is not None:
+        return Converted("fpn", weights, _classes(bias, COCO_SLOTS))
+    if (bias := weights.get("detector/decoder/classes/bias")) is not None:
+        return Converted("detr", weights, _classes(bias, (*COCO_SLOTS, "")))
     return Converted("resnet", weights, None)
 
 

@@ -15,8 +15,7 @@ from hoi_jax.modeling.model import InteractNet
 from hoi_jax.runs import Origin, is_run, read_record, read_weights, weights_digest
 from hoi_jax.structures import Pixels, Weights
 from hoi_jax.vocabulary import Role, Vocabulary, positions
-from hoi_jax.weights.convert import convert
-from hoi_jax.weights.files import read_checkpoint
+from hoi_jax.weights.convert import read_published
 
 _CLASS_LAYERS = ("box_head/classes", "box_head/offsets")
 
@@ -44,10 +43,9 @@ def read_source(config: ModelConfig) -> Source:
         weights = read_weights(name, record)
         origin = Origin(name, weights_digest(weights), record.trained_on, record.origin.unknown_photos)
         return Source(weights, record.classes, False, record.vocabulary, origin)
-    kind, weights, classes = convert(read_checkpoint(name), name, config.detector.norm_epsilon)
+    kind, weights, classes = read_published(name, config.detector.norm_epsilon)
     if kind not in ("resnet", config.detector.kind):
         raise UserError(f"{name}: these weights need model.detector.kind={kind}, not {config.detector.kind}")
-    weights = {f"detector/{path}": value for path, value in weights.items()}
     return Source(weights, classes, kind == "resnet", None, Origin(name, weights_digest(weights), (), kind != "resnet"))
 
 
