@@ -19,7 +19,7 @@ from hoi_jax.config import Config
 from hoi_jax.config_files import load_config
 from hoi_jax.devices import cache_compilations, make_mesh, replicate, shard
 from hoi_jax.inference.batching import map_over_photos, stack
-from hoi_jax.modeling.layers import fold_norms
+from hoi_jax.modeling.layers import for_inference
 from hoi_jax.modeling.model import apply
 from hoi_jax.structures import Example
 from hoi_jax.training.optimizer import split_frozen
@@ -37,7 +37,7 @@ RPN_FROZEN = [
 def inference(config: Config, batch: list[Example]) -> Callable[[], object]:
     model, weights, _ = initialise(config, sample("sample_all_actions").vocabulary)
     mapped = map_over_photos(functools.partial(apply, model), MESH)
-    given = replicate(fold_norms(weights), MESH), shard(stack(batch).input, MESH)
+    given = replicate(for_inference(weights, model.dtype), MESH), shard(stack(batch).input, MESH)
     return lambda: jax.block_until_ready(mapped(*given))
 
 

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from hoi_jax import UserError
 from hoi_jax.config_files import load_config
 from hoi_jax.data.scenes import VOCABULARY
-from hoi_jax.modeling.layers import fold_norms
+from hoi_jax.modeling.layers import for_inference
 from hoi_jax.modeling.model import apply
 from hoi_jax.runs import open_run
 from hoi_jax.structures import Pixels
@@ -52,7 +52,7 @@ def test_faster_rcnn_equals_torchvision(state, tmp_path):
     model, weights = imported(state, tmp_path)
     peer = PEERS["faster_rcnn"]
     named = [i for i, label in enumerate(peer["labels"]) if COCO_SLOTS[label]]
-    found = jax.jit(lambda weights: apply(model, weights, PIXELS).detections)(fold_norms(weights))
+    found = jax.jit(lambda weights: apply(model, weights, PIXELS).detections)(for_inference(weights, np.float32))
     assert len(named) > 5
     assert_same(found, peer, named)
     assert [OBJECTS.objects[label] for label in found.labels[: len(named)]] == [
@@ -66,6 +66,15 @@ def test_detr_equals_transformers(tmp_path):
         weights
     )
     assert_same(found, PEERS["detr"], list(range(10)))
+
+
+@pytest.mark.parametrize("peer", SMALL)
+def test_weights_made_ready_for_bfloat16_give_the_same_terms(tmp_path, peer):
+    state, settings = seeded_weights(PEERS[peer]["shapes"]), ("model.dtype=bfloat16", "model.branches=true")
+    model, weights = imported(state, tmp_path, peer, *settings, "model.hidden=8", vocabulary=VOCABULARY)
+    ready, terms_of = for_inference(weights, model.dtype), jax.jit(lambda weights: apply(model, weights, PIXELS))
+    assert sum(w.nbytes for w in ready.values()) < 0.55 * sum(w.nbytes for w in weights.values())
+    jax.tree.map(np.testing.assert_array_equal, terms_of(ready), terms_of(weights))
 
 
 def test_the_older_names_give_the_same_weights_without_an_epsilon(state):

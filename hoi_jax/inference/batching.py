@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from hoi_jax.devices import AXIS, make_mesh, shard
-from hoi_jax.modeling.layers import fold_norms
+from hoi_jax.modeling.layers import for_inference
 from hoi_jax.structures import Weights
 
 Item = TypeVar("Item")
@@ -52,8 +52,8 @@ class Batcher:
         # A CPU is no faster in batches.
         self.size = self.mesh.size * (per_device or (1 if jax.default_backend() == "cpu" else 16))
 
-    def put(self, weights: Weights) -> Weights:
-        return jax.device_put(fold_norms(weights), jax.NamedSharding(self.mesh, P()))
+    def put(self, weights: Weights, dtype: np.dtype) -> Weights:
+        return jax.device_put(for_inference(weights, dtype), jax.NamedSharding(self.mesh, P()))
 
     def __call__(self, weights: Weights, items: Iterable[tuple[Tag, Any]]) -> Iterator[tuple[Tag, Any]]:
         """For each `(tag, input)`, give `(tag, output)`. An input of None passes through."""

@@ -50,7 +50,7 @@ class Evaluator:
 
         with progress_bar() as bar:
             results: Iterator[tuple[Frame, Terms]] = self._batcher(
-                self._batcher.put(weights), in_threads(load_one, photos)
+                self._batcher.put(weights, self.run.model.dtype), in_threads(load_one, photos)
             )
             for frame, terms in bar.track(results, len(photos), description="Evaluating"):
                 yield terms._replace(detections=terms.detections._replace(boxes=frame.restore(terms.detections.boxes)))

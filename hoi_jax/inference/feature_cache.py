@@ -76,7 +76,7 @@ class FeatureCache:
         self._check_space(jax.eval_shape(observe, self._weights, load(missing[0])[1]), len(missing))
         batcher = Batcher(observe)
         with progress_bar() as bar:
-            results = batcher(batcher.put(self._weights), in_threads(load, missing))
+            results = batcher(batcher.put(self._weights, self._run.model.dtype), in_threads(load, missing))
             for view, seen in bar.track(results, len(missing), description="Caching features"):
                 arrays = take(seen.regions, seen.regions.valid)._asdict() | {"size": seen.size}
                 content = save(

@@ -36,7 +36,7 @@ class Predictor:
         cache_compilations()
         self.run, self.vocabulary = run, run.record.vocabulary
         self._batcher = Batcher(functools.partial(apply, run.model))
-        self._weights = self._batcher.put(run.weights)
+        self._weights = self._batcher.put(run.weights, run.model.dtype)
 
     def predict(self, images: Input | Iterable[Input], min_score: float | None = None) -> list[Prediction]:
         """A Prediction for each photo or frame of some paths, RGB arrays or PIL images, or of just one.

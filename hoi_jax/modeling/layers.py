@@ -3,6 +3,7 @@
 A parameter whose name starts with `fixed_` is never trained.
 """
 
+import re
 from typing import Literal
 
 import flax.linen as nn
@@ -17,6 +18,8 @@ Norm = Literal["frozen", "group"]
 
 HE_UNIFORM = nn.initializers.he_uniform()
 LECUN_UNIFORM = nn.initializers.lecun_uniform()
+# These always compute in the photo's type. DETR's last layers and the heads stay in float32.
+_LARGE_KERNEL = re.compile(r"\w+/(backbone|fpn|rpn|box_head|trunk|encoder_\d+|decoder/layer\d+)/(.+/)?kernel")
 
 
 def matmul(x: Float[Array, "... inputs"], kernel: Float[Array, "inputs outputs"]) -> Float[Array, "... outputs"]:
@@ -71,14 +74,13 @@ class Conv(nn.Module):
         return (_group_norm(convolve(x, kernel, self.stride)) * scale).astype(x.dtype) + bias
 
 
-def fold_norms(weights: Weights) -> Weights:
-    """Multiply each frozen scale into its kernel once, for weights that will not be trained."""
-    folded = dict(weights)
-    for path in weights:
-        if path.endswith("/fixed_scale") and path.startswith(("detector/", "frozen_copy/")):
-            kernel = path.replace("fixed_scale", "kernel")
-            folded[kernel] = weights[kernel] * folded.pop(path)
-    return folded
+def for_inference(weights: Weights, dtype: jnp.dtype) -> Weights:
+    """Do once what each call would repeat: fold the frozen scales into their kernels, and cast the large layers."""
+    ready = dict(weights)
+    for path in filter(_LARGE_KERNEL.fullmatch, weights):
+        scale = ready.pop(path.replace("/kernel", "/fixed_scale"), None)
+        ready[path] = (weights[path] if scale is None else weights[path] * scale).astype(dtype, copy=False)
+    return ready
 
 
 def _group_norm(x: Maps) -> Maps:

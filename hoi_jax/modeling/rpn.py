@@ -45,10 +45,12 @@ class RPN(nn.Module):
             logits, index = jax.lax.top_k(self.objectness(hidden).ravel(), min(count, len(anchors)))
             offsets = self._own(self.offsets(hidden[index // self.shapes]), index)
             boxes = box_ops.clip(box_ops.decode(offsets, anchors[index]), size)
-            found.append((boxes, logits, nms(boxes, (box_ops.sizes(boxes) >= 1e-3).all(-1), NMS_IOU)))
-        boxes, logits, kept = (jnp.concatenate(parts) for parts in zip(*found, strict=True))
-        index, valid = best(logits, kept, count)
-        proposals = Regions(boxes[index], nn.sigmoid(logits[index]), jnp.full(count, -1), valid)
+            found.append((jnp.pad(boxes, ((0, count - len(boxes)), (0, 0))), jnp.pad(logits, (0, count - len(boxes)))))
+        boxes, logits = map(jnp.stack, zip(*found, strict=True))
+        # The levels share one loop, since a GPU waits for the host at each of its passes. Spare slots have no area.
+        kept = jax.vmap(nms, (0, 0, None))(boxes, (box_ops.sizes(boxes) >= 1e-3).all(-1), NMS_IOU)
+        index, valid = best(logits.ravel(), kept.ravel(), count)
+        proposals = Regions(boxes.reshape(-1, 4)[index], nn.sigmoid(logits.ravel()[index]), jnp.full(count, -1), valid)
         return jax.lax.stop_gradient(proposals)
 
     def at(self, pyramid: list[Maps], index: Int[Array, " n"]) -> tuple[Float[Array, " n"], Float[Array, "n 4"]]:
