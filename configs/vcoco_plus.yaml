@@ -23,4 +23,4 @@ inference:  # chosen on held-out training photos
   sigma: 5
   targets: 5
   hidden_weight: 0.5
-  min_score: 0.28
+  min_score: 0.21
