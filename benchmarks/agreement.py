@@ -19,7 +19,7 @@ from hoi_jax.runs import open_run
 from hoi_jax.structures import take
 from hoi_jax.training.objective import photo_losses
 
-SIZE = "images={short_side: 512, long_side: 853}"
+SIZE = ("images.short_side=512", "images.long_side=853")
 THEIRS = {
     "rpn_objectness": "loss_objectness",
     "rpn_box": "loss_rpn_box_reg",
@@ -28,21 +28,24 @@ THEIRS = {
 }
 
 
-def bfloat16(detector: str, count: int) -> None:
+def bfloat16(title: str, model: str | None, count: int, *settings: str) -> None:
     photos, found = sample().photos[:count], []
-    for dtype in ("float32", "bfloat16"):
-        run = open_run(detector, ["images.short_side=512", "images.long_side=853", f"model.dtype={dtype}"])
+    for dtype, precision in (("float32", "highest"), ("bfloat16", None)):
+        jax.config.update("jax_default_matmul_precision", precision)  # A GPU's default for float32 is TF32.
+        run = open_run(model, [*settings, f"model.dtype={dtype}"])
         found.append([terms.detections for terms in Evaluator(run).terms(run.weights, photos)])
-    same = []
+    placed, same = [], []
     for exact, rough in zip(*found, strict=True):
         exact = take(exact, exact.valid & (exact.scores > 0.5))
-        close = (pairwise_iou(exact.boxes, rough.boxes) >= 0.9) & (np.abs(exact.scores[:, None] - rough.scores) <= 0.03)
-        same += (close & rough.valid & (exact.labels[:, None] == rough.labels)).any(1).tolist()
-    print(f"bfloat16 finds {100 * np.mean(same):.1f}% of float32's {len(same)} boxes above 0.5 in {len(photos)} photos")
+        close = (pairwise_iou(exact.boxes, rough.boxes) >= 0.9) & rough.valid & (exact.labels[:, None] == rough.labels)
+        placed += close.any(1).tolist()
+        same += (close & (np.abs(exact.scores[:, None] - rough.scores) <= 0.03)).any(1).tolist()
+    print(f"{title}: of float32's {len(same)} boxes above 0.5 in {len(photos)} photos, bfloat16 finds")
+    print(f"  {100 * np.mean(placed):.1f}% at IoU 0.9, and {100 * np.mean(same):.1f}% with a score within 0.03 too")
 
 
 def losses(detector: str, count: int = 24) -> None:
-    config = load_config("coco_detector", [SIZE, f"model.init={detector}", "train.sampling.boxes=64"])
+    config = load_config("coco_detector", [*SIZE, f"model.init={detector}", "train.sampling.boxes=64"])
     run, theirs = open_run(detector, ["model.dtype=float32"]), peer.faster_rcnn(config).train()
     ours = jax.jit(lambda weights, *given: apply(run.model, weights, *given, config.train, method=photo_losses))
     weights, rows = jax.device_put(run.weights), []
@@ -60,4 +63,6 @@ def losses(detector: str, count: int = 24) -> None:
 if __name__ == "__main__":
     cache_compilations()
     losses(sys.argv[1])
-    bfloat16(sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else 180)
+    count = int(sys.argv[2]) if sys.argv[2:] else 180
+    bfloat16("Faster R-CNN", sys.argv[1], count, *SIZE)
+    bfloat16("The bundled DETR", None, count)

@@ -1,9 +1,10 @@
 """Inference and a training step beside PyTorch, on whichever device is there, with the inputs already on it.
 
-python benchmarks/network.py DETECTOR.safetensors [inference|training]
+python benchmarks/network.py DETECTOR.safetensors [inference|training|vcoco_plus]
 """
 
 import functools
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -15,6 +16,7 @@ import numpy as np
 import peer
 from common import examples, median_seconds, sample
 
+from hoi_jax.cli import keep_freed_memory
 from hoi_jax.config import Config
 from hoi_jax.config_files import load_config
 from hoi_jax.devices import cache_compilations, make_mesh, replicate, shard
@@ -60,36 +62,34 @@ def training(config: Config, batch: list[Example]) -> Callable[[], object]:
     return run
 
 
-def main(detector: str, only: str | None = None) -> None:
+def compare(config: Config, ours: Callable, theirs: Callable) -> None:
+    size = config.train.batch_size
+    batch = examples(config, size)
+    contenders = ours(config, batch), *(theirs(config, batch, mode) for mode in peer.MODES)
+    seconds = median_seconds(*contenders, repeats=(3 if ours is training else 7) if ON_CPU else 20)
+    for who, took in zip(("hoi-jax", *(f"PyTorch {mode}" for mode in peer.MODES)), seconds, strict=True):
+        print(f"  {who:17}{1000 * took:9.1f} ms{size / took:8.1f} images/s{took / seconds[0]:7.2f} × our time")
+
+
+def main(detector: str, only: str = "") -> None:
+    if (peer.DEVICE == "cpu") != ON_CPU:
+        raise SystemExit(f"jax runs on {jax.default_backend()} and PyTorch on {peer.DEVICE}")
     cache_compilations()
+    keep_freed_memory()  # As the command line does. The peer gains from it too.
     print(jax.devices()[0].device_kind, f"jax {jax.__version__}, torch {peer.torch.__version__}")
-    one, many = (1, 2) if ON_CPU else (1, 16)
+    init, many = f"model.init={detector}", () if ON_CPU else (16,)
     cases = [
-        ("inference", "vcoco", [], one, inference, peer.inference),
-        ("vcoco_plus inference, against DETR alone", "vcoco_plus", [], one if ON_CPU else many, inference, peer.detr),
-        ("training", "vcoco", [], 2, training, peer.training),
+        ("inference", "vcoco", [init], (1, *many), inference, peer.inference),
+        ("training", "vcoco", [init], (2, *many), training, peer.training),
+        ("training, our RPN frozen", "vcoco", [init, *RPN_FROZEN], many, training, peer.training),
+        ("vcoco_plus, against DETR alone", "vcoco_plus", [], many or (1,), inference, peer.detr),
     ]
-    if not ON_CPU:
-        cases += [
-            ("inference", "vcoco", [], many, inference, peer.inference),
-            ("training", "vcoco", [], many, training, peer.training),
-            ("training, our RPN frozen", "vcoco", RPN_FROZEN, many, training, peer.training),
-        ]
-    for title, name, overrides, size, ours, theirs in cases:
-        if only not in (None, title):
-            continue
-        config = load_config(
-            name, [*overrides, f"train.batch_size={size}", *[f"model.init={detector}"] * (name == "vcoco")]
-        )
-        batch = examples(config, size)
-        print(f"{title}, batch {size}")
-        contenders = ours(config, batch), theirs(config, batch, False), theirs(config, batch, True)
-        seconds = median_seconds(*contenders, repeats=(3 if ours is training else 7) if ON_CPU else 20)
-        for who, took in zip(("hoi-jax", "PyTorch float32", "PyTorch bfloat16"), seconds, strict=True):
-            print(
-                f"  {who:17}{1000 * took:9.1f} ms{size / took:8.1f} images/s{took / seconds[0]:7.2f} × our time",
-                flush=True,
-            )
+    for title, name, overrides, sizes, ours, theirs in cases:
+        for size in sizes if title.startswith(only) else ():
+            print(f"{title}, batch {size}", flush=True)
+            compare(load_config(name, [*overrides, f"train.batch_size={size}"]), ours, theirs)
+            gc.collect()
+            peer.torch.cuda.empty_cache()
 
 
 if __name__ == "__main__":

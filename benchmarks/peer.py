@@ -13,6 +13,9 @@ from hoi_jax.vocabulary import COCO_OBJECTS, COCO_SLOTS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+MODES = ("float32", "bfloat16", "compiled") if DEVICE == "cuda" else ("float32", "bfloat16")
+
+torch.backends.cudnn.benchmark = True  # XLA tunes its convolutions too.
 
 
 def faster_rcnn(config: Config) -> torch.nn.Module:
@@ -45,9 +48,17 @@ def inputs(examples: Sequence[Example]) -> tuple[list[torch.Tensor], list[dict[s
     return images, targets
 
 
-def _timed(work: Callable[[], object], bfloat16: bool) -> Callable[[], None]:
+def _prepared(model: torch.nn.Module, mode: str, *dense_parts: torch.nn.Module) -> torch.nn.Module:
+    """Only the parts whose shapes do not depend on the boxes are compiled."""
+    if mode == "compiled":
+        for part in dense_parts:
+            part.compile()
+    return model if mode == "float32" else model.to(memory_format=torch.channels_last)
+
+
+def _timed(work: Callable[[], object], mode: str) -> Callable[[], None]:
     def run() -> None:
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=bfloat16):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=mode != "float32"):
             work()
         if DEVICE == "cuda":
             torch.cuda.synchronize()
@@ -55,15 +66,15 @@ def _timed(work: Callable[[], object], bfloat16: bool) -> Callable[[], None]:
     return run
 
 
-def inference(config: Config, examples: Sequence[Example], bfloat16: bool) -> Callable[[], None]:
+def inference(config: Config, examples: Sequence[Example], mode: str) -> Callable[[], None]:
     model, (images, _) = faster_rcnn(config).eval(), inputs(examples)
-    model.to(memory_format=torch.channels_last if bfloat16 else torch.contiguous_format)
-    return _timed(torch.no_grad()(lambda: model(images)), bfloat16)
+    model = _prepared(model, mode, model.backbone, model.rpn.head)
+    return _timed(torch.no_grad()(lambda: model(images)), mode)
 
 
-def training(config: Config, examples: Sequence[Example], bfloat16: bool) -> Callable[[], None]:
+def training(config: Config, examples: Sequence[Example], mode: str) -> Callable[[], None]:
     model, batch = faster_rcnn(config).train(), inputs(examples)
-    model.to(memory_format=torch.channels_last if bfloat16 else torch.contiguous_format)
+    model = _prepared(model, mode, model.backbone, model.rpn.head)
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 1e-5, 0.9, weight_decay=1e-4)
 
     def step() -> None:
@@ -71,13 +82,14 @@ def training(config: Config, examples: Sequence[Example], bfloat16: bool) -> Cal
         sum(model(*batch).values()).backward()
         optimizer.step()
 
-    return _timed(step, bfloat16)
+    return _timed(step, mode)
 
 
-def detr(config: Config, examples: Sequence[Example], bfloat16: bool) -> Callable[[], None]:
+def detr(config: Config, examples: Sequence[Example], mode: str) -> Callable[[], None]:
     from transformers import DetrForObjectDetection, logging
 
     logging.set_verbosity_error()
     model = DetrForObjectDetection.from_pretrained(config.model.init).eval().to(DEVICE)
+    model = _prepared(model, mode, model)
     images = torchvision.transforms.functional.normalize(torch.stack(inputs(examples)[0]), MEAN, STD)
-    return _timed(torch.no_grad()(lambda: model(images)), bfloat16)
+    return _timed(torch.no_grad()(lambda: model(images)), mode)

@@ -49,7 +49,7 @@ def demo(
 
 @app.command()
 def train(
-    config: Annotated[str, Argument(help="A YAML file or a shipped config, such as vcoco. Join several with +.")],
+    config: Annotated[str, Argument(help="A YAML file, a shipped config or a run.json. Join several with +.")],
     out: Annotated[str, Option(help="The run folder. The same command again resumes.")],
     overrides: Overrides = None,
 ) -> None:
@@ -235,11 +235,11 @@ def _not_an_input(output: str, *inputs: str | None) -> str:
     return output
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """On a CPU, XLA allocates its scratch memory anew for each step, and glibc would fault it in page by page."""
     if platform.libc_ver()[0] == "glibc" and not any(map(importlib.util.find_spec, ("jax_plugins", "libtpu"))):
         trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+        for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
             ctypes.CDLL(None).mallopt(option, value)
 
 
@@ -249,7 +249,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     os.environ.setdefault("OPENCV_LOG_LEVEL", "OFF")
     if isinstance(sys.stdout, io.TextIOWrapper):  # A redirected stream may lack σ, or the user's own script.
         sys.stdout.reconfigure(errors="backslashreplace")
-    _keep_freed_memory()
+    keep_freed_memory()
     # Importing jax and tracing make millions of lasting objects, which the collector would visit again and again.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)

@@ -68,7 +68,8 @@ def _layers(name: str, beside: Path, children: tuple[Path, ...]) -> Iterator[tup
     if not isinstance(tree, dict):
         raise UserError(f"{path}: a config is a YAML mapping, such as `base: vcoco`")
     if {"format", "config"} <= tree.keys():  # A run's record, which holds its whole config.
-        tree = tree["config"]
+        yield path, _flatten(tree["config"])
+        return
     if base := tree.pop("base", None):
         yield from _layers(str(base), path.parent, (*children, path))
     settings = _flatten(tree)

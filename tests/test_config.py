@@ -1,3 +1,4 @@
+import msgspec
 import pytest
 from helpers import ROOT, TINY, hoi_jax
 
@@ -20,6 +21,13 @@ def test_every_key_is_in_the_manual():
 def test_joined_configs_apply_their_shared_base_once():
     config = load_config("vcoco_frozen+vcoco_mdn2")
     assert (config.train.freeze, config.model.density.options) == (("detector",), {"components": 2})
+
+
+def test_a_runs_record_is_a_config_that_names_the_same_density_file(tmp_path):
+    config = load_config("vcoco_plus", ["model.density=density.py:Mine"])
+    (tmp_path / "density.py").touch()
+    (tmp_path / "run.json").write_bytes(msgspec.json.encode({"format": 1, "config": config}))
+    assert load_config(tmp_path / "run.json") == config
 
 
 def test_another_head_does_not_inherit_options():

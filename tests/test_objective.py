@@ -15,7 +15,7 @@ from hoi_jax.modeling.model import apply
 from hoi_jax.structures import Example, Regions
 from hoi_jax.training import targets
 from hoi_jax.training.objective import observe_candidates, photo_losses, weighted_total
-from hoi_jax.training.optimizer import learning_rate, split_frozen
+from hoi_jax.training.optimizer import learning_rate, make_optimizer, split_frozen
 from hoi_jax.training.step import initial_state, make_step
 from hoi_jax.weights.initial import initialise
 
@@ -157,6 +157,15 @@ def test_a_false_box_on_a_labelled_person_is_a_negative_for_the_attention_head()
 
 def test_the_action_loss_counts_twice():
     assert weighted_total({"action": 1.0, "target": 10.0, "box": 100.0}, load_config("vcoco").train) == 112
+
+
+@pytest.mark.parametrize("name", ["sgd", "adamw", "muon"])
+def test_weight_decay_shrinks_kernels_and_spares_biases(name):
+    weights = {"conv": np.ones((3, 3, 2, 4), "f"), "dense": np.ones((2, 4), "f"), "bias": np.ones(4, "f")}
+    settings = [f"train.optimizer={name}", "train.weight_decay=0.5", "train.learning_rate=0.1", "train.warmup_steps=0"]
+    optimizer = make_optimizer(load_config("vcoco", settings).train)
+    updates, _ = optimizer.update(jax.tree.map(np.zeros_like, weights), optimizer.init(weights), weights)
+    assert jax.tree.map(lambda x: float(x.mean()), updates) == pytest.approx({"conv": -0.05, "dense": -0.05, "bias": 0})
 
 
 def test_the_papers_schedule():

@@ -59,13 +59,15 @@ class Batcher:
         """For each `(tag, input)`, give `(tag, output)`. An input of None passes through."""
         line: deque[_Slot] = deque()
         waiting: dict[Any, list[_Slot]] = {}
+        # On a GPU a call blocks until its last NMS has settled, so it is made in another thread.
+        caller = ThreadPoolExecutor(1)
 
         def launch(shapes: Any) -> None:
             slots = waiting.pop(shapes)
             inputs = [slot.input for slot in slots]
             size = self.mesh.size if len(inputs) <= self.mesh.size else self.size
-            outputs = self.mapped(weights, shard(stack(inputs + inputs[:1] * (size - len(inputs))), self.mesh))
-            jax.copy_to_host_async(outputs)
+            batch = shard(stack(inputs + inputs[:1] * (size - len(inputs))), self.mesh)
+            outputs = caller.submit(lambda: jax.copy_to_host_async(self.mapped(weights, batch)))
             for row, slot in enumerate(slots):
                 slot.input, slot.batch, slot.row = None, outputs, row
 
@@ -73,24 +75,26 @@ class Batcher:
             slot = line.popleft()
             if slot.input is not None:
                 launch(slot.shapes)
-            return slot.tag, jax.tree.map(lambda x: np.asarray(x)[slot.row], slot.batch)
+            return slot.tag, jax.tree.map(lambda x: np.asarray(x)[slot.row], slot.batch and slot.batch.result())
 
-        for tag, given in items:
-            line.append(slot := _Slot(tag, given))
-            if given is not None:
-                waiting.setdefault(slot.shapes, []).append(slot)
-                if len(waiting[slot.shapes]) == self.size:
-                    launch(slot.shapes)
-            # Staying two batches behind keeps the device busy while the host reads the results.
-            while len(line) > self.size * (2 if line[0].input is None else PATIENCE):
+        with caller:
+            for tag, given in items:
+                line.append(slot := _Slot(tag, given))
+                if given is not None:
+                    waiting.setdefault(slot.shapes, []).append(slot)
+                    if len(waiting[slot.shapes]) == self.size:
+                        launch(slot.shapes)
+                # Staying two batches behind keeps the device busy while the host reads the results.
+                while len(line) > self.size * (2 if line[0].input is None else PATIENCE):
+                    yield finish()
+            for shapes in list(waiting):
+                launch(shapes)
+            while line:
                 yield finish()
-        for shapes in list(waiting):
-            launch(shapes)
-        while line:
-            yield finish()
 
 
 class _Slot:
     def __init__(self, tag: Any, given: Any) -> None:
-        self.tag, self.input, self.batch, self.row = tag, given, None, 0
+        self.tag, self.input, self.row = tag, given, 0
+        self.batch: Future | None = None
         self.shapes = tuple(np.shape(leaf) for leaf in jax.tree.leaves(given))

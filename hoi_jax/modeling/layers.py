@@ -18,8 +18,10 @@ Norm = Literal["frozen", "group"]
 
 HE_UNIFORM = nn.initializers.he_uniform()
 LECUN_UNIFORM = nn.initializers.lecun_uniform()
-# These always compute in the photo's type. DETR's last layers and the heads stay in float32.
-_LARGE_KERNEL = re.compile(r"\w+/(backbone|fpn|rpn|box_head|trunk|encoder_\d+|decoder/layer\d+)/(.+/)?kernel")
+# DETR's last layers and the heads stay in float32.
+_IN_PHOTOS_TYPE = re.compile(
+    r"\w+/(backbone|fpn|rpn|box_head|trunk|encoder_\d+|decoder/layer\d+)/(.+/)?(kernel|fixed_bias)"
+)
 
 
 def matmul(x: Float[Array, "... inputs"], kernel: Float[Array, "inputs outputs"]) -> Float[Array, "... outputs"]:
@@ -77,8 +79,8 @@ class Conv(nn.Module):
 def for_inference(weights: Weights, dtype: jnp.dtype) -> Weights:
     """Do once what each call would repeat: fold the frozen scales into their kernels, and cast the large layers."""
     ready = dict(weights)
-    for path in filter(_LARGE_KERNEL.fullmatch, weights):
-        scale = ready.pop(path.replace("/kernel", "/fixed_scale"), None)
+    for path in filter(_IN_PHOTOS_TYPE.fullmatch, weights):
+        scale = ready.pop(path.replace("/kernel", "/fixed_scale"), None) if path.endswith("/kernel") else None
         ready[path] = (weights[path] if scale is None else weights[path] * scale).astype(dtype, copy=False)
     return ready
 

@@ -1,6 +1,8 @@
-"""Convolution with PyTorch's symmetric padding, in the input's type."""
+"""Convolution with PyTorch's symmetric padding, in the input's type.
 
-import functools
+On a CPU its gradients are written out, in the forms that XLA has fast kernels for. Its own are up to seven times
+slower for the kernel and, inside a loop, ten times slower for the input.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -12,36 +14,47 @@ _Batch = Float[Array, "n rows columns channels"]
 
 
 def convolve(x: Maps, kernel: Kernel, stride: int = 1) -> Maps:
-    kernel = kernel.astype(x.dtype)
-    if len(kernel) == 1:  # As a matrix product its gradient is several times faster on the CPU.
-        return x[..., ::stride, ::stride, :] @ kernel[0, 0]
-    convolution = _with_products_for_gradient if jax.default_backend() == "cpu" else _convolution
-    y = convolution(x.reshape(-1, *x.shape[-3:]), kernel, stride)
+    convolution = _on_cpu if jax.default_backend() == "cpu" else _convolution
+    y = convolution(x.reshape(-1, *x.shape[-3:]), kernel.astype(x.dtype), stride)
     return y.reshape(*x.shape[:-3], *y.shape[1:])
 
 
 def _convolution(x: _Batch, kernel: Kernel, stride: int) -> _Batch:
+    if len(kernel) == 1:
+        return x[:, ::stride, ::stride] @ kernel[0, 0]
     padding = [(len(kernel) // 2,) * 2] * 2
     return jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 
-def _forward(x: _Batch, kernel: Kernel, stride: int) -> tuple[_Batch, tuple[_Batch, Kernel]]:
-    return _convolution(x, kernel, stride), (x, kernel)
+def _input_gradient(x: _Batch, kernel: Kernel, stride: int, gradient: _Batch) -> _Batch:
+    """A convolution with the kernel turned around, of the gradient put back where the stride took it from."""
+
+    def put_back(values: _Batch) -> _Batch:
+        gaps = [(0, (side - 1) % stride, stride - 1) for side in x.shape[1:3]]
+        return jax.lax.pad(values, jnp.zeros((), x.dtype), [(0, 0, 0), *gaps, (0, 0, 0)])
+
+    turned = jax.lax.optimization_barrier(kernel[::-1, ::-1].mT)
+    return put_back(gradient @ turned[0, 0]) if len(kernel) == 1 else _convolution(put_back(gradient), turned, 1)
+
+
+def _kernel_gradient(x: _Batch, kernel: Kernel, stride: int, gradient: _Batch) -> Kernel:
+    """A matrix product for each tap."""
+    size = len(kernel)
+    padded = jnp.pad(x, ((0, 0), *[(size // 2,) * 2] * 2, (0, 0)))
+    # Transposed on its own: fused with what made the gradient, it would read each of its inputs out of order.
+    by_output = jax.lax.optimization_barrier(gradient).reshape(-1, kernel.shape[-1]).T
+
+    def of_tap(tap: Array | int) -> Float[Array, "outputs inputs"]:
+        window = jax.lax.dynamic_slice(padded, (0, tap // size, tap % size, 0), x.shape)
+        return by_output @ window[:, ::stride, ::stride].reshape(-1, x.shape[-1])
+
+    taps = of_tap(0) if size == 1 else jax.lax.map(of_tap, jnp.arange(size**2))
+    return taps.mT.reshape(kernel.shape)
 
 
 def _backward(stride: int, inputs: tuple[_Batch, Kernel], gradient: _Batch) -> tuple[_Batch, Kernel]:
-    """The kernel's gradient as a matrix product for each tap. XLA's own is up to seven times slower on a CPU."""
-    x, kernel = inputs
-    margin = (len(kernel) // 2,) * 2
-    padded = jnp.pad(x, ((0, 0), margin, margin, (0, 0)))
-
-    def of_tap(tap: Array) -> Float[Array, "inputs outputs"]:
-        window = jax.lax.dynamic_slice(padded, (0, *jnp.divmod(tap, len(kernel)), 0), x.shape)
-        return jnp.einsum("nyxi,nyxo->io", window[:, ::stride, ::stride], gradient)
-
-    (of_x,) = jax.linear_transpose(functools.partial(_convolution, kernel=kernel, stride=stride), x)(gradient)
-    return of_x, jax.lax.map(of_tap, jnp.arange(len(kernel) ** 2)).reshape(kernel.shape)
+    return _input_gradient(*inputs, stride, gradient), _kernel_gradient(*inputs, stride, gradient)
 
 
-_with_products_for_gradient = jax.custom_vjp(_convolution, nondiff_argnums=(2,))
-_with_products_for_gradient.defvjp(_forward, _backward)
+_on_cpu = jax.custom_vjp(_convolution, nondiff_argnums=(2,))
+_on_cpu.defvjp(lambda x, kernel, stride: (_convolution(x, kernel, stride), (x, kernel)), _backward)

@@ -31,7 +31,7 @@ def sample(key: PRNGKeyArray, mask: Bool[Array, " n"], slots: int, at_most: Arra
     drawn = edges[:-1] + (jax.random.uniform(run_key, (slots,)) * jnp.diff(edges)).astype(jnp.int32)
     # The runs differ in length by one, so turn them by a random amount to give each member the same chance.
     turn = (jax.random.uniform(offset_key) * rank[-1]).astype(jnp.int32) * (rank[-1] > wanted)
-    index = jnp.searchsorted(rank, (drawn + turn) % jnp.maximum(rank[-1], 1), side="right")
+    index = jnp.searchsorted(rank, (drawn + turn) % jnp.maximum(rank[-1], 1), side="right", method="scan_unrolled")
     return Picks(jnp.minimum(index, len(mask) - 1), jnp.arange(slots) < wanted)
 
 

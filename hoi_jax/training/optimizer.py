@@ -27,9 +27,14 @@ def learning_rate(config: TrainConfig, step: Any) -> Any:
 def make_optimizer(config: TrainConfig) -> optax.GradientTransformation:
     clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
     rate = functools.partial(learning_rate, config)
-    if config.optimizer == "muon":  # For the matrices, with steps the size of Adam's. The rest get Adam itself.
+    if config.optimizer == "muon":
         muon = optax.contrib.muon(
-            rate, weight_decay=config.weight_decay, adam_b1=config.momentum, adam_b2=0.99, consistent_rms=0.2
+            rate,
+            weight_decay=config.weight_decay,
+            adam_b1=config.momentum,
+            adam_b2=0.99,
+            muon_weight_dimension_numbers=_as_matrices,
+            consistent_rms=0.2,  # Steps of the size of Adam's, so that its rates carry over.
         )
         return optax.chain(clip, muon)
     # Biases and norms are not decayed.
@@ -39,6 +44,14 @@ def make_optimizer(config: TrainConfig) -> optax.GradientTransformation:
     else:
         steps = [optax.scale_by_adam(config.momentum, 0.99), decay]
     return optax.chain(clip, *steps, optax.scale_by_learning_rate(rate))
+
+
+def _as_matrices(weights: Weights) -> dict[str, Any]:
+    """Muon takes each kernel as a matrix with a column per output, and leaves biases and norms to Adam."""
+    axes = optax.contrib.MuonDimensionNumbers
+    return {
+        path: axes(tuple(range(w.ndim - 1)), -1) if getattr(w, "ndim", 0) > 1 else None for path, w in weights.items()
+    }
 
 
 def split_frozen(weights: Weights, config: TrainConfig) -> tuple[Weights, Weights]:

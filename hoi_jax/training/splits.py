@@ -72,7 +72,7 @@ def load_splits(config: Config) -> Splits:
     ]
     if not config.model.branches:
         train = train.in_vocabulary(Vocabulary(vocabulary.objects))
-    elif not any(photo.labelled.any() for photo in train.photos):
+    elif not any(photo.labelled[~photo.crowd].any() for photo in train.photos):
         raise UserError(
             f"{train.file}: no training photo has a labelled person; for boxes alone use the config coco_detector"
         )

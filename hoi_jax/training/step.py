@@ -13,9 +13,11 @@ from jaxtyping import Array, Bool, Float, Int
 from hoi_jax.config import Config, TrainConfig
 from hoi_jax.devices import AXIS
 from hoi_jax.modeling.model import InteractNet, apply
-from hoi_jax.structures import Example, Weights
+from hoi_jax.structures import Example, Pixels, Weights
 from hoi_jax.training.objective import Losses, photo_losses, weighted_total
 from hoi_jax.training.optimizer import make_optimizer
+
+CPU_PIXELS_PER_PASS = 1 << 20
 
 
 class State(NamedTuple):
@@ -44,7 +46,6 @@ def make_step(model: InteractNet, config: Config, mesh: Mesh) -> Step:
     train = config.train
     optimizer = make_optimizer(train)
     per_device = train.batch_size // mesh.size
-    per_pass = max(n for n in range(1, (train.micro_batch or per_device) + 1) if per_device % n == 0)
 
     def summed_loss(weights: Weights, frozen: Weights, batch: Example, keys: Array) -> tuple[Array, Losses]:
         def one_photo(example: Example, key: Array) -> Losses:
@@ -57,6 +58,7 @@ def make_step(model: InteractNet, config: Config, mesh: Mesh) -> Step:
     gradient_of = jax.grad(summed_loss, has_aux=True)
 
     def accumulate(weights: Weights, frozen: Weights, batch: Example, keys: Array) -> tuple[Weights, Losses]:
+        per_pass = _photos_per_pass(batch, per_device, train.micro_batch)
         if per_pass == per_device:
             return gradient_of(weights, frozen, batch, keys)
 
@@ -84,3 +86,11 @@ def make_step(model: InteractNet, config: Config, mesh: Mesh) -> Step:
     # Without `check_vma` the gradient stays local until the sum above, and users' heads may hold any loop.
     mapped = jax.shard_map(on_device, mesh=mesh, in_specs=(P(), P(), P(AXIS), P(AXIS)), out_specs=P(), check_vma=False)
     return jax.jit(mapped, donate_argnums=0)
+
+
+def _photos_per_pass(batch: Example, per_device: int, at_most: int | None) -> int:
+    if at_most is None and isinstance(batch.input, Pixels) and jax.default_backend() == "cpu":
+        # A CPU is no faster on several large photos at once, and each takes gigabytes.
+        _, rows, columns, _ = batch.input.image.shape
+        at_most = max(1, CPU_PIXELS_PER_PASS // (rows * columns))
+    return max(n for n in range(1, (at_most or per_device) + 1) if per_device % n == 0)

@@ -102,7 +102,10 @@ def _refuse_other_contents(folder: epath.Path, config: Config, code: str | None)
     changed = sorted(key for key in (old.keys() | new.keys()) - FREE_ON_RESUME if old.get(key) != new.get(key))
     if changed:
         differences = some(f"{key} was {old.get(key)} and is now {new.get(key)}" for key in changed)
-        raise UserError(f"{folder}: it holds a run with another config ({differences}); choose another --out")
+        raise UserError(
+            f"{folder}: it holds a run with another config ({differences}); choose another --out, "
+            f"or resume that run by giving {folder / runs.RECORD} as the config"
+        )
     if code is not None and _has_progress(folder) and read_text(folder / runs.DENSITY) != code:
         raise UserError(
             f"{folder}: {density_file(config.model.density)} has changed since this run began; choose another --out"
