@@ -27,7 +27,9 @@ def run(*arguments: object) -> tuple[float, float]:
     return time.perf_counter() - start, usage.ru_maxrss / 1e6
 
 
-def show(title: str, *arguments: object) -> float:
+def show(title: str, *arguments: object, warm_up: bool = False) -> float:
+    if warm_up:
+        run(*arguments)
     seconds, memory = run(*arguments)
     print(f"{title:52}{seconds:8.2f} s{memory:6.2f} GB", flush=True)
     return seconds
@@ -59,9 +61,10 @@ def main(detector: str, work: Path) -> None:
     show("report, val_labels", "report", work / "r.pkl", *val, "--out", work / "report.html")
     show("check, sample_train", "check", "--data", VCOCO, "--split", "sample_train")
     show("prepare, sample_train", "prepare", "--data", VCOCO, "--split", "sample_train", "--out", work / "prepared")
-    run("predict", one)
-    show("predict, one photo", "predict", one, "--draw", work / "drawn")
-    show(f"predict, a video of {few} frames, drawn", "predict", work / "clip.mp4", "--draw", work / "drawn")
+    show("predict, one photo", "predict", one, "--draw", work / "drawn", warm_up=True)
+    show(
+        f"predict, a video of {few} frames, drawn", "predict", work / "clip.mp4", "--draw", work / "drawn", warm_up=True
+    )
 
     settings = [f"data.root={VCOCO}", "data.train=sample_train", "data.val=null", f"model.init={detector}"]
     settings += ["train.steps=0"] if on_cpu else ["train.steps=400"]
@@ -71,10 +74,13 @@ def main(detector: str, work: Path) -> None:
         short, long = (show(f"predict, {n} photos, {name}", "predict", work / str(n), *model) for n in (few, many))
         print(f"  {(many - few) / (long - short):.1f} images/s from JPEG files, once started")
     if not on_cpu:
-        show("eval, sample_val", "eval", "--model", work / "run", "--data", VCOCO, "--split", "sample_val")
+        show(
+            "eval, sample_val", "eval", "--model", work / "run", "--data", VCOCO, "--split", "sample_val", warm_up=True
+        )
         log = [json.loads(line) for line in (work / "run/log.jsonl").read_text().splitlines()]
         rate, wait = (np.median([entry[key] for entry in log]) for key in ("images_per_second", "input_wait_seconds"))
         print(f"train from JPEG files: {rate:.0f} images/s, waiting {wait:.2f} s for input in 20 steps")
+        print("  Most of these photos take the longer canvas, which has 1.24 times the pixels of network.py's.")
 
 
 if __name__ == "__main__":

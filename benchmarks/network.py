@@ -12,24 +12,20 @@ from collections.abc import Callable
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs the GPU too.
 
 import jax
-import numpy as np
 import peer
 from common import examples, median_seconds, sample
+from device import MESH, ON_CPU, training_step
 
-from hoi_jax.cli import keep_freed_memory
 from hoi_jax.config import Config
 from hoi_jax.config_files import load_config
-from hoi_jax.devices import cache_compilations, make_mesh, replicate, shard
+from hoi_jax.devices import cache_compilations, replicate, shard
 from hoi_jax.inference.batching import map_over_photos, stack
 from hoi_jax.modeling.layers import for_inference
 from hoi_jax.modeling.model import apply
 from hoi_jax.structures import Example
 from hoi_jax.training.optimizer import split_frozen
-from hoi_jax.training.step import initial_state, make_step
 from hoi_jax.weights.initial import initialise
 
-MESH = make_mesh(jax.devices()[:1])
-ON_CPU = jax.default_backend() == "cpu"
 RPN_FROZEN = [
     "train.freeze=[detector/backbone/stem, detector/backbone/res2, detector/rpn]",
     "train.loss_weights={rpn_objectness: 0, rpn_box: 0}",
@@ -45,21 +41,10 @@ def inference(config: Config, batch: list[Example]) -> Callable[[], object]:
 
 def training(config: Config, batch: list[Example]) -> Callable[[], object]:
     model, weights, _ = initialise(config, sample().vocabulary)
-    trainable, frozen = replicate(split_frozen(weights, config.train), MESH)
-    state, given = (
-        replicate(initial_state(trainable, config.train), MESH),
-        shard((stack(batch), np.zeros(len(batch), bool)), MESH),
-    )
-    step = make_step(model, config, MESH).lower(state, frozen, *given).compile()
-    memory, size = step.memory_analysis(), sum(value.nbytes for value in trainable.values())
-    peak = memory.temp_size_in_bytes + memory.argument_size_in_bytes
-    print(f"  step memory {peak / 1e9:.1f} GB, gradient {size / 1e6:.0f} MB")
-
-    def run() -> None:
-        nonlocal state
-        state, _ = jax.block_until_ready(step(state, frozen, *given))
-
-    return run
+    step, memory = training_step(model, weights, config, batch)
+    size = sum(value.nbytes for value in split_frozen(weights, config.train)[0].values())
+    print(f"  step memory {memory / 1e9:.1f} GB, gradient {size / 1e6:.0f} MB")
+    return step
 
 
 def compare(config: Config, ours: Callable, theirs: Callable) -> None:
@@ -75,7 +60,6 @@ def main(detector: str, only: str = "") -> None:
     if (peer.DEVICE == "cpu") != ON_CPU:
         raise SystemExit(f"jax runs on {jax.default_backend()} and PyTorch on {peer.DEVICE}")
     cache_compilations()
-    keep_freed_memory()  # As the command line does. The peer gains from it too.
     print(jax.devices()[0].device_kind, f"jax {jax.__version__}, torch {peer.torch.__version__}")
     init, many = f"model.init={detector}", () if ON_CPU else (16,)
     cases = [

@@ -137,22 +137,35 @@ def test_the_rpn_at_sampled_anchors_equals_the_dense_rpn():
     np.testing.assert_allclose(offsets, rpn.offsets(hidden).reshape(-1, 4), atol=1e-6)
 
 
-@pytest.mark.parametrize(("size", "stride", "boxes"), [(1, 2, ()), (3, 1, ()), (3, 2, ()), (3, 2, (3,)), (7, 2, ())])
-def test_a_convolution_and_its_gradients_equal_xlas_own(size, stride, boxes):
-    rng = np.random.default_rng(size)
-    photos, kernel = (rng.normal(size=shape).astype("f") for shape in ((2, *boxes, 9, 12, 3), (size, size, 3, 5)))
+@pytest.mark.parametrize(
+    ("size", "stride", "shape"),
+    [
+        (1, 2, (9, 12, 3)),
+        (3, 1, (9, 12, 3)),
+        (3, 2, (9, 12, 3)),
+        (3, 2, (3, 9, 12, 3)),
+        (7, 2, (9, 12, 3)),
+        *((3, 1, (rows, 3, 128)) for rows in (32, 33, 35)),
+    ],
+)
+def test_a_convolution_and_its_gradients_equal_xlas_own(size, stride, shape):
+    rng, channels = np.random.default_rng(size), shape[-1]
+    photos = rng.normal(size=(2, *shape)).astype("f")
+    kernel = rng.normal(0, 1 / size / channels**0.5, (size, size, channels, channels + 2)).astype("f")
 
     def plain(x, kernel, stride):
-        layout, padding = ("NHWC", "HWIO", "NHWC"), [(size // 2, size // 2)] * 2
-        return jax.lax.conv_general_dilated(x.reshape(-1, 9, 12, 3), kernel, (stride,) * 2, padding, None, None, layout)
+        x, layout, padding = x.reshape(-1, *shape[-3:]), ("NHWC", "HWIO", "NHWC"), [(size // 2, size // 2)] * 2
+        return jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, None, None, layout)
 
     def results(function):
         def total(photos, kernel):
-            return jnp.sin(jax.vmap(lambda x: function(x, kernel, stride))(photos)).sum()
+            outputs = jax.vmap(lambda x: function(x, kernel, stride))(photos).ravel()
+            return jnp.sin(outputs).sum(), outputs
 
-        return jax.jit(jax.value_and_grad(total, (0, 1)))(photos, kernel)
+        return jax.jit(jax.grad(total, (0, 1), has_aux=True))(photos, kernel)
 
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-4), results(convolve), results(plain))
+    for own, wanted in zip(*(jax.tree.leaves(results(function)) for function in (convolve, plain)), strict=True):
+        np.testing.assert_allclose(own, wanted, atol=2e-5 * np.abs(wanted).max())
 
 
 @pytest.mark.parametrize("seed", range(3))

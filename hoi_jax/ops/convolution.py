@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from hoi_jax.ops.winograd import winograd
+
 Maps = Float[Array, "*boxes rows columns channels"]
 Kernel = Float[Array, "size size inputs outputs"]
 _Batch = Float[Array, "n rows columns channels"]
@@ -26,6 +28,12 @@ def _convolution(x: _Batch, kernel: Kernel, stride: int) -> _Batch:
     return jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 
+def _cheapest(x: _Batch, kernel: Kernel, stride: int) -> _Batch:
+    """Winograd's method pays on large maps of many channels, and needs float32's precision."""
+    pays = len(kernel) == 3 and stride == 1 and x.shape[1] >= 32 and min(kernel.shape[2:]) >= 128
+    return winograd(x, kernel) if pays and x.dtype == jnp.float32 else _convolution(x, kernel, stride)
+
+
 def _input_gradient(x: _Batch, kernel: Kernel, stride: int, gradient: _Batch) -> _Batch:
     """A convolution with the kernel turned around, of the gradient put back where the stride took it from."""
 
@@ -34,7 +42,7 @@ def _input_gradient(x: _Batch, kernel: Kernel, stride: int, gradient: _Batch) ->
         return jax.lax.pad(values, jnp.zeros((), x.dtype), [(0, 0, 0), *gaps, (0, 0, 0)])
 
     turned = jax.lax.optimization_barrier(kernel[::-1, ::-1].mT)
-    return put_back(gradient @ turned[0, 0]) if len(kernel) == 1 else _convolution(put_back(gradient), turned, 1)
+    return put_back(gradient @ turned[0, 0]) if len(kernel) == 1 else _cheapest(put_back(gradient), turned, 1)
 
 
 def _kernel_gradient(x: _Batch, kernel: Kernel, stride: int, gradient: _Batch) -> Kernel:
@@ -56,5 +64,5 @@ def _backward(stride: int, inputs: tuple[_Batch, Kernel], gradient: _Batch) -> t
     return _input_gradient(*inputs, stride, gradient), _kernel_gradient(*inputs, stride, gradient)
 
 
-_on_cpu = jax.custom_vjp(_convolution, nondiff_argnums=(2,))
-_on_cpu.defvjp(lambda x, kernel, stride: (_convolution(x, kernel, stride), (x, kernel)), _backward)
+_on_cpu = jax.custom_vjp(_cheapest, nondiff_argnums=(2,))
+_on_cpu.defvjp(lambda x, kernel, stride: (_cheapest(x, kernel, stride), (x, kernel)), _backward)

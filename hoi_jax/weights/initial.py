@@ -65,7 +65,7 @@ def initialise(
     model = InteractNet(config.model, vocabulary, classes, density_code)
     shapes = weight_shapes(model)
     kept = _inherit(model, shapes, source)
-    weights = _new_weights(model, [path for path in shapes if path not in kept], config.seed) | kept
+    weights = random_weights(model, [path for path in shapes if path not in kept], config.seed) | kept
     for name, value in (fitted or {}).items():
         if shapes.get(path := f"human/density/{name}") != np.shape(value):
             raise UserError(
@@ -98,7 +98,7 @@ def _init(model: InteractNet, key: jax.Array) -> Weights:
     return flatten_dict(model.init(key, jax.tree.map(jax.numpy.asarray, pixels))["params"], sep="/")
 
 
-def _new_weights(model: InteractNet, paths: list[str], seed: int) -> Weights:
+def random_weights(model: InteractNet, paths: list[str], seed: int) -> Weights:
     def only_those(key: jax.Array) -> Weights:
         weights = _init(model, key)
         return {path: weights[path] for path in paths}
