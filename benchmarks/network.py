@@ -51,7 +51,7 @@ def compare(config: Config, ours: Callable, theirs: Callable) -> None:
     size = config.train.batch_size
     batch = examples(config, size)
     contenders = ours(config, batch), *(theirs(config, batch, mode) for mode in peer.MODES)
-    seconds = median_seconds(*contenders, repeats=(3 if ours is training else 7) if ON_CPU else 20)
+    seconds = median_seconds(*contenders, repeats=(7 if ours is training else 15) if ON_CPU else 20)
     for who, took in zip(("hoi-jax", *(f"PyTorch {mode}" for mode in peer.MODES)), seconds, strict=True):
         print(f"  {who:17}{1000 * took:9.1f} ms{size / took:8.1f} images/s{took / seconds[0]:7.2f} × our time")
 

@@ -50,7 +50,7 @@ def _kernel_gradient(x: _Batch, kernel: Kernel, stride: int, gradient: _Batch) -
     size = len(kernel)
     padded = jnp.pad(x, ((0, 0), *[(size // 2,) * 2] * 2, (0, 0)))
     # Transposed on its own: fused with what made the gradient, it would read each of its inputs out of order.
-    by_output = jax.lax.optimization_barrier(gradient).reshape(-1, kernel.shape[-1]).T
+    by_output = jax.lax.optimization_barrier(gradient.reshape(-1, kernel.shape[-1])).T
 
     def of_tap(tap: Array | int) -> Float[Array, "outputs inputs"]:
         window = jax.lax.dynamic_slice(padded, (0, tap // size, tap % size, 0), x.shape)

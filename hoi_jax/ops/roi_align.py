@@ -90,7 +90,9 @@ def _pool_backward(inputs: tuple, gradient: Pooled) -> tuple:
         return (weights * on_level[:, None, None]).astype(gradient.dtype)
 
     def spread(number: int, features: Level) -> Level:
-        across = jnp.einsum("bjx,bijc->bixc", matrix(columns, features.shape[1], level == number), gradient)
+        # Repeating the small matrix for each row of bins spares the large product a transposition.
+        by_column = matrix(columns, features.shape[1], level == number)[:, None].repeat(gradient.shape[1], 1)
+        across = jnp.einsum("bijx,bijc->bixc", by_column, gradient)
         return jnp.einsum("biy,bixc->yxc", matrix(rows, features.shape[0], level == number), across)
 
     return tuple(spread(number, features) for number, features in enumerate(pyramid)), None, None, None
