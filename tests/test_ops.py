@@ -148,7 +148,8 @@ def test_the_rpn_at_sampled_anchors_equals_the_dense_rpn():
         *((3, 1, (rows, 3, 128)) for rows in (32, 33, 35)),
     ],
 )
-def test_a_convolution_and_its_gradients_equal_xlas_own(size, stride, shape):
+def test_a_convolution_and_its_gradients_equal_xlas_own(size, stride, shape, monkeypatch):
+    monkeypatch.setattr("hoi_jax.ops.convolution.WINOGRAD_PRODUCTS", 1e6)  # The last three shapes are above it.
     rng, channels = np.random.default_rng(size), shape[-1]
     photos = rng.normal(size=(2, *shape)).astype("f")
     kernel = rng.normal(0, 1 / size / channels**0.5, (size, size, channels, channels + 2)).astype("f")

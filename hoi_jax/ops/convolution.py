@@ -14,6 +14,8 @@ Maps = Float[Array, "*boxes rows columns channels"]
 Kernel = Float[Array, "size size inputs outputs"]
 _Batch = Float[Array, "n rows columns channels"]
 
+WINOGRAD_PRODUCTS = 3e9
+
 
 def convolve(x: Maps, kernel: Kernel, stride: int = 1) -> Maps:
     convolution = _on_cpu if jax.default_backend() == "cpu" else _convolution
@@ -29,8 +31,8 @@ def _convolution(x: _Batch, kernel: Kernel, stride: int) -> _Batch:
 
 
 def _cheapest(x: _Batch, kernel: Kernel, stride: int) -> _Batch:
-    """Winograd's method pays on large maps of many channels, and needs float32's precision."""
-    pays = len(kernel) == 3 and stride == 1 and x.shape[1] >= 32 and min(kernel.shape[2:]) >= 128
+    """Winograd's method needs float32's precision, and repays its longer start-up only on the largest layers."""
+    pays = len(kernel) == 3 and stride == 1 and x.shape[1] * x.shape[2] * kernel.size >= WINOGRAD_PRODUCTS
     return winograd(x, kernel) if pays and x.dtype == jnp.float32 else _convolution(x, kernel, stride)
 
 
