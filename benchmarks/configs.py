@@ -24,7 +24,7 @@ def main(names: list[str]) -> None:
         weights, batch = random_weights(model, list(weight_shapes(model)), 0), examples(config, size)
         start = time.perf_counter()
         step, memory = training_step(model, weights, config, batch)
-        compiling, (seconds,) = time.perf_counter() - start, median_seconds(step, repeats=1 if ON_CPU else 10)
+        compiling, (seconds,) = time.perf_counter() - start, median_seconds(step, repeats=3 if ON_CPU else 10)
         print(f"{name:22}{1000 * seconds:9.1f} ms{memory / 1e9:6.1f} GB, compiled in {compiling:.0f} s", flush=True)
 
 
